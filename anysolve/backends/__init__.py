@@ -1,0 +1,66 @@
+"""Everything that differs between array libraries. No other package asks which one it has."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
+
+import array_api_compat as compat
+import numpy as np
+
+from .base import ALL, Array, Backend, DType, Operation, Result
+from .column_stack import ColumnStack
+from .numpy_backend import NUMPY
+
+__all__ = ["ALL", "NUMPY", "Array", "Backend", "DType", "Operation", "backend_of", "eager"]
+
+Arguments = ParamSpec("Arguments")
+
+_backends: dict[tuple[str, str], Backend] = {}
+
+
+def backend_of(x: Array) -> Backend:
+    """The back end for an array's library and device, imported when first needed."""
+    if isinstance(x, np.ndarray | np.generic | ColumnStack):
+        return NUMPY
+    xp, device = compat.array_namespace(x), compat.device(x)
+    key = (xp.__name__, str(device))
+    if key not in _backends:
+        _backends[key] = _backend_class(x)(xp, device)
+    return _backends[key]
+
+
+def _backend_class(x: Array) -> type[Backend]:
+    if compat.is_torch_array(x):
+        from .torch_backend import TorchBackend
+
+        return TorchBackend
+    if compat.is_cupy_array(x):
+        from .cupy_backend import CupyBackend
+
+        return CupyBackend
+    if compat.is_jax_array(x):
+        from .jax_backend import JaxBackend
+
+        return JaxBackend
+    return Backend
+
+
+def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep `torch.compile` out of a function that branches on values and relies on rounding."""
+
+    @wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        return outside_graph(*args, **kwargs)
+
+    compiled: list[Any] = []
+
+    def outside_graph(*args: Any, **kwargs: Any) -> Result:
+        if not compiled:
+            compiled.append(sys.modules["torch"].compiler.disable(function))
+        result: Result = compiled[0](*args, **kwargs)
+        return result
+
+    return run

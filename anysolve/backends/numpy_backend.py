@@ -1,0 +1,162 @@
+"""NumPy arrays, with SciPy's LAPACK."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from . import threads
+from .base import Array, Backend, DType, Item, Result
+
+_HOLDS_THE_LOCK = 500  # matmul releases the interpreter lock only for larger outputs
+
+
+@cache
+def _lapack(name: str, dtype: DType) -> Any:
+    return scipy.linalg.get_lapack_funcs(name, dtype=dtype)
+
+
+def _is_swarm(x: Array) -> bool:
+    """Many tiny matrices, where a LAPACK call for each costs more than its arithmetic."""
+    return bool(x.shape[0] >= 8 * x.shape[-1] and x.shape[-1] <= 12)
+
+
+def _each(function: Callable[..., Array], *stacks: Array) -> Array:
+    if all(len(stack) == 1 for stack in stacks):
+        return function(*(stack[0] for stack in stacks))[None]
+    count = max(len(stack) for stack in stacks)
+    return np.stack([function(*(s[i % len(s)] for s in stacks)) for i in range(count)])
+
+
+def _cholesky(S: Array) -> Array:
+    L, failed = _lapack("potrf", S.dtype)(S, lower=1)
+    return np.full_like(L, np.nan) if failed else L
+
+
+def _invert_upper(R: Array) -> Array:
+    inverse, failed = _lapack("trtri", R.dtype)(R)
+    return np.full_like(inverse, np.nan) if failed else inverse
+
+
+def _triangle(A: Array) -> Array:
+    # geqrt factors its panels recursively, which is much faster than geqrf on tall blocks.
+    size = min(A.shape)
+    return np.triu(_lapack("geqrt", A.dtype)(min(size, 32), A)[0][:size])
+
+
+class NumpyBackend(Backend):
+    has_float64 = True
+
+    def is_complex(self, dtype: DType) -> bool:
+        return bool(np.dtype(dtype).kind == "c")
+
+    def floating(self, *, double: bool, complex_: bool = False) -> DType:
+        return np.dtype(("FD" if complex_ else "fd")[double])
+
+    def describe(self, dtype: DType) -> tuple[str, int]:
+        if dtype.kind == "f":
+            return "real", 8 * dtype.itemsize
+        if dtype.kind == "c":
+            return "complex", 4 * dtype.itemsize
+        return "exact" if dtype.kind in "iub" else "other", 0
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x.astype(dtype, copy=False)
+
+    def real(self, x: Array) -> Array:
+        return x.real
+
+    def to_numpy(self, x: Array) -> np.ndarray:
+        return np.asarray(x)
+
+    def take(self, x: Array, index: Array) -> Array:
+        return x[index]  # np.take would first pack the whole of a strided x
+
+    def flags(self, *conditions: Array) -> list[bool]:
+        return [bool(np.count_nonzero(each)) for each in conditions]
+
+    def load(self, rows: Array, dtype: DType, shift: Array = None, ones: bool = False) -> Array:
+        if not ones:
+            if shift is not None:
+                return np.subtract(rows, shift, dtype=dtype)
+            packed = rows.flags.forc or rows[0].flags.forc
+            return rows.astype(dtype, copy=not (packed and rows.flags.aligned))
+        members, count, columns = max(len(rows), len(shift)), rows.shape[1], rows.shape[2] + 1
+        # Column-major suits few columns too: NumPy's inner loop then runs along the rows.
+        if columns <= 24 or rows.strides[1] < rows.strides[2]:
+            block = np.empty((members, columns, count), dtype)
+            np.subtract(rows.mT, shift.mT, out=block[:, 1:], order="C")
+            block = block.mT
+        else:
+            block = np.empty((members, count, columns), dtype)
+            np.subtract(rows, shift, out=block[:, :, 1:])
+        block[:, :, 0] = 1
+        return block
+
+    def share(
+        self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item]
+    ) -> list[Result]:
+        return threads.share(work, items)
+
+    def computing(self, elements: int = 0, columns: int = 0) -> AbstractContextManager[Any]:
+        # Overflow and NaN are found from the results and reported with their cause.
+        return np.errstate(all="ignore") if elements < 1 << 16 else self._sharing(columns)
+
+    @contextmanager
+    def _sharing(self, columns: int) -> Iterator[None]:
+        with np.errstate(all="ignore"), threads.sharing(columns):
+            yield
+
+    def adjoint(self, x: Array) -> Array:
+        return x.conj().mT if x.dtype.kind == "c" else x.mT
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        if a.size > 20_000 and a.shape[-2] * b.shape[-1] <= _HOLDS_THE_LOCK:
+            if a.shape[:-2] == b.shape[:-2] == (1,):
+                return np.dot(a[0], b[0])[None]
+        return a @ b
+
+    def cross(self, a: Array, b: Array) -> Array:
+        return self.matmul(self.adjoint(a), b)
+
+    def squares(self, x: Array, axis: int = -2) -> Array:
+        if axis == -2 and x.size > 4096 and x.shape[-1] > 1 and x.dtype.kind != "c":
+            return np.einsum("...ij,...ij->...j", x, x)[..., None, :]
+        return np.vecdot(x, x, axis=axis, keepdims=True).real
+
+    def frobenius(self, x: Array) -> Array:
+        flat = (x.mT if x.strides[1] < x.strides[2] else x).reshape(len(x), 1, -1)
+        return np.vecdot(flat, flat, keepdims=True).real
+
+    def diagonal(self, x: Array) -> Array:
+        return x.diagonal(0, -2, -1).real[..., None]
+
+    def kth_smallest(self, x: Array, k: int) -> Array:
+        return np.partition(x, k, axis=1)[:, k : k + 1].copy()
+
+    def sum_by_group(self, values: Array, groups: Array, count: int) -> Array:
+        rows = len(groups)
+        members = (np.ones(rows, values.dtype), groups, np.arange(rows + 1))
+        return scipy.sparse.csc_array(members, shape=(count, rows)) @ values
+
+    def cholesky(self, S: Array) -> Array:
+        return np.ascontiguousarray(super().cholesky(S)) if _is_swarm(S) else _each(_cholesky, S)
+
+    def solve_triangular(self, T: Array, b: Array, *, lower: bool) -> Array:
+        if _is_swarm(T):
+            return np.ascontiguousarray(super().solve_triangular(T, b, lower=lower))
+        trsm = scipy.linalg.get_blas_funcs("trsm", dtype=T.dtype)
+        return _each(lambda left, right: trsm(1.0, left, right, lower=lower), T, b)
+
+    def invert_upper(self, R: Array) -> Array:
+        return super().invert_upper(R) if _is_swarm(R) else _each(_invert_upper, R)
+
+    def _triangle(self, A: Array) -> Array:
+        return np.linalg.qr(A, mode="r") if A[0].size < 2048 else _each(_triangle, A)
+
+
+NUMPY = NumpyBackend(np, "cpu")

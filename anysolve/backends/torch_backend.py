@@ -1,0 +1,111 @@
+"""torch tensors, on the CPU or an accelerator."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import threads
+from .base import Array, Backend, DType, Operation
+from .numpy_backend import NUMPY
+from .torch_autograd import Differentiable
+
+
+class TorchBackend(Backend):
+    #: CPU tensors are solved as zero-copy NumPy views: torch has no symmetric product.
+    views_as_numpy = True
+
+    def __init__(self, xp: Any, device: Any) -> None:
+        super().__init__(xp, device)
+        if device.type != "cpu":
+            self.accelerated, self.run_length = True, 4096
+
+    @cached_property
+    def has_float64(self) -> bool:
+        return bool(self.device.type != "mps")
+
+    def is_complex(self, dtype: DType) -> bool:
+        return bool(dtype.is_complex)
+
+    def describe(self, dtype: DType) -> tuple[str, int]:
+        if dtype.is_complex:
+            return "complex", 4 * dtype.itemsize
+        return ("real", 8 * dtype.itemsize) if dtype.is_floating_point else ("exact", 0)
+
+    def asarray(self, values: Any, dtype: DType = None) -> Array:
+        if isinstance(values, torch.Tensor):
+            return values.to(device=self.device, dtype=dtype)
+        # The copy is writable and has positive strides, as torch requires.
+        return torch.from_numpy(np.array(values, order="C")).to(dtype=dtype).to(self.device)
+
+    def to_numpy(self, x: Array) -> np.ndarray:
+        return np.asarray(x.numpy(force=True))
+
+    def detach(self, x: Array) -> Array:
+        return x.detach()
+
+    def flags(self, *conditions: Array) -> list[bool]:
+        return list(torch.stack([each.any() for each in conditions]).tolist())
+
+    @contextmanager
+    def computing(self, elements: int = 0, columns: int = 0) -> Iterator[None]:
+        with ExitStack() as stack:
+            if torch.amp.is_autocast_available(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            yield
+
+    def single_products_are_exact(self) -> bool:
+        library = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
+        return library.matmul.fp32_precision in ("none", "ieee")
+
+    def sum_by_group(self, values: Array, groups: Array, count: int) -> Array:
+        # Unlike index_add_, this is deterministic on CUDA.
+        total = self.zeros((count, values.shape[1]), values.dtype)
+        return total.index_put_((groups,), values, accumulate=True)
+
+    def cholesky(self, S: Array) -> Array:
+        L, failed = torch.linalg.cholesky_ex(S)
+        return torch.where((failed != 0)[:, None, None], torch.nan, L)  # a bad L can be finite
+
+    def solve_triangular(self, T: Array, b: Array, *, lower: bool) -> Array:
+        return torch.linalg.solve_triangular(T, b, upper=not lower)
+
+    def loops_over(self, A: Array) -> bool:
+        count, rows, columns = A.shape
+        return bool(
+            self.accelerated and rows > 256 and count >= 8 * columns and not A.requires_grad
+        )
+
+    def _triangle(self, A: Array) -> Array:
+        return torch.linalg.qr(A, mode="r").R
+
+    def svd(self, A: Array) -> tuple[Array, Array, Array]:
+        # CUDA's default, Jacobi, stops too early to resolve the smallest singular values.
+        driver = "gesvd" if self.device.type == "cuda" else None
+        U, values, Vh = torch.linalg.svd(A, full_matrices=False, driver=driver)
+        return U, values, Vh
+
+    def apply(self, operation: Operation, *inputs: Array) -> Sequence[Array]:
+        return tuple(Differentiable.apply(self, operation, *inputs))
+
+    def evaluate(self, operation: Operation, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Run an operation on plain tensors, below autograd and vmap."""
+        inputs = [None if x is None else x.detach() for x in inputs]
+        if not (self.views_as_numpy and self.device.type == "cpu") or (
+            inputs[0].dtype == torch.bfloat16  # which NumPy lacks
+        ):
+            # `data` hides that a result is a view, which forward-mode autograd cannot handle.
+            return [None if x is None else x.data for x in operation.evaluate(self, *inputs)]
+        views = [
+            None if x is None else self.to_numpy(x.float() if x.dtype == torch.bfloat16 else x)
+            for x in inputs
+        ]
+        token = threads.ceiling.set(torch.get_num_threads())
+        try:
+            outputs = operation.evaluate(NUMPY, *views)
+        finally:
+            threads.ceiling.reset(token)
+        return [None if x is None else torch.from_numpy(np.require(x, None, "W")) for x in outputs]

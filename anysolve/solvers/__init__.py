@@ -1,0 +1,1 @@
+"""Least-squares solvers, written once against the array API."""

@@ -1,0 +1,78 @@
+"""The normal equations: one pass for the Gram matrix, and a second that makes its factor exact."""
+
+from ..backends import Array, DType
+from .design import Block, Columns, Design, Sums
+from .refinement import Seed
+from .small import diagonal_matrix, epsilon, inverse_root, largest_eigenvalue, norm, or_one
+from .tall import TallFactor, column_lengths, tall_factor, with_root
+
+
+def normal_equations(
+    design: Design, targets: Columns | None, dtype: DType
+) -> tuple[Array, Seed | None]:
+    """AᴴWA and the moments of the targets, from products in `dtype` summed in working precision."""
+    backend = design.backend
+
+    def step(block: Block) -> Sums:
+        matrix = block.weighted(block.matrix(dtype))
+        gram = backend.cast(backend.gram(matrix), design.dtype)
+        if targets is None:
+            return (gram,)
+        values = block.weighted(block.read(targets))
+        moments = backend.cross(matrix, backend.cast(values, dtype))
+        return gram, backend.cast(moments, design.dtype), backend.squares(values)
+
+    scratch = 0 if targets is None else targets.width
+    gram, *sums = design.sweep(step, scratch=scratch, count=design.differing(targets))
+    return gram, None if targets is None else Seed(targets, *sums)
+
+
+def penalised(design: Design, gram: Array) -> Array:
+    if design.penalty is None:
+        return gram
+    return gram + diagonal_matrix(design.backend, design.penalty, design.dtype)
+
+
+def from_gram(
+    design: Design, gram: Array, seed: Seed | None, dtype: DType, keep: Array = None
+) -> TallFactor:
+    """Factor a Gram matrix whose products were taken in `dtype`. A failure holds NaN."""
+    backend, xp = design.backend, design.backend.xp
+    squares, gram = backend.diagonal(gram), penalised(design, gram)
+    lengths = column_lengths(design, squares)
+    lengths = lengths if keep is None else or_one(backend, lengths)
+    top = xp.sqrt(largest_eigenvalue(backend, gram / (lengths * lengths.mT)))
+    noise = top * (epsilon(backend, dtype) * backend.run_length**0.5 / 11)
+    root = inverse_root(backend, gram, keep)
+    factor = tall_factor(design, root, squares, top, "cholesky", noise)
+    factor.keep, factor.seed = keep, seed
+    return factor
+
+
+def contraction(factor: TallFactor) -> Array:
+    """The most that is left of an error after one refinement step with a Gram factor."""
+    root = factor.root
+    return root.gram_noise * root.amplification * root.amplification
+
+
+def preconditioned_gram(design: Design, basis: Array) -> Array:
+    """The Gram matrix of A·basis. Each row is rounded alone, so noise does not grow with m."""
+    backend = design.backend
+
+    def step(block: Block) -> Sums:
+        return (backend.gram(block.weighted(backend.matmul(block.matrix(), block.pick(basis)))),)
+
+    (gram,) = design.sweep(step, scratch=basis.shape[2])
+    if design.penalty is None:
+        return gram
+    return gram + backend.adjoint(basis) @ (design.penalty * basis)
+
+
+def polish(factor: TallFactor) -> tuple[TallFactor, Array]:
+    """CholeskyQR2: a factor as good as Householder's, and the members for which that held."""
+    design, root = factor.root.design, factor.root.matrix
+    backend = design.backend
+    gram = preconditioned_gram(design, root)
+    correction = inverse_root(backend, gram, factor.keep)
+    worked = norm(backend, correction) ** 2 * largest_eigenvalue(backend, gram) < 16
+    return with_root(factor, backend.xp.where(worked, root @ correction, root), "qr"), worked

@@ -1,0 +1,263 @@
+"""Refine a solution until its estimated error is at rounding level, and no further.
+
+Errors are tracked in the norm of the fitted values, ‖A·δx‖, in two parts. The *slack* comes from
+the factor, and each step shrinks it. The *floor* comes from rounding in the residual and gradient,
+and only an extra-precise pass lowers it. `amplification` and `gain` turn both into errors of x.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..backends import Array
+from . import exact, residuals
+from .design import Columns, Design
+from .members import merge, partition, subset
+from .protocol import Request
+from .small import inner, or_one
+
+_MOST_STEPS = 24
+
+
+@dataclass(slots=True)
+class Root:
+    """A square root of the inverse Gram matrix, and how far it can be trusted."""
+
+    design: Design
+    #: (B, n, n), with matrix·matrixᴴ ≈ (AᴴWA + λI)⁻¹.
+    matrix: Array
+    #: (B, n, 1): the lengths of the working columns, ridge included.
+    lengths: Array
+    #: 1/σ_min of the columns scaled to unit length.
+    amplification: Array
+    #: ‖matrix‖ in the units of `Design.relative`.
+    gain: Array
+    #: The rounding in the scaled Gram matrix that was factored; None for an orthogonal factor.
+    gram_noise: Array
+    #: The data's largest share of a column's length, which is small under a dominant ridge.
+    share: Array
+
+
+@dataclass(slots=True)
+class Seed:
+    """Targets in working coordinates, and what one pass found out about them."""
+
+    targets: Columns | None
+    #: AᴴWb and ‖b‖².
+    moments: Array
+    squares: Array
+    #: A first solution, where the method gives one.
+    guess: Array = None
+    forcing: Array = None
+    #: What a forcing term without targets was multiplied by, to keep its squares in range.
+    forcing_scale: Array = None
+    #: See `Request.dual`.
+    dual: bool = False
+
+    @property
+    def scale(self) -> Array:
+        return self.forcing_scale if self.targets is None else self.targets.scale
+
+
+@dataclass(slots=True)
+class Iterate:
+    x: Array
+    #: The low part of x, once extra precision is in use.
+    low: Array
+    rss: Array
+    slack: Array
+    floor: Array
+    #: The size of the last step, and whether it failed to shrink.
+    stride: Array
+    stalled: Array
+    #: The scaled length of x, and what turns an error in the fit into a relative error of x.
+    size: Array
+    scaled_gain: Array
+    caller_gain: Array
+
+    @property
+    def error(self) -> Array:
+        return (self.slack + self.floor) * self.caller_gain
+
+
+@dataclass(slots=True)
+class _Goals:
+    #: Relative errors at which the slack, and the floor, stop mattering.
+    slack: float
+    floor: float
+    #: The same for the slack in the caller's units, where an intercept cancels.
+    caller: float
+    #: For the slack once in extra precision.
+    precise: float
+    rss: float
+
+
+def _goals(design: Design, request: Request) -> _Goals:
+    rounding = request.rounding
+    if request.precise:
+        return _Goals(*[rounding * 1e-4] * 4, rss=16 * rounding)
+    if rounding > 1e-10:  # single precision
+        goal = rounding * (2 if rounding > design.eps else 8)
+        return _Goals(goal, goal, goal, rounding, rss=64 * rounding)
+    # The floor is a worst case. Independent roundings average out over the rows.
+    floor = min(2e-14 * math.sqrt(design.rows), 3e-11)
+    return _Goals(1e-14, floor, floor if design.intercept else 1e-14, 1e-15, rss=1e-11)
+
+
+def _advance(
+    root: Root, seed: Seed, slope: Array, rss: Array, x: Array, low: Array, previous: Array
+) -> Iterate:
+    """Step from x (None for zero) by the inverse Gram matrix, and estimate what is left."""
+    design = root.design
+    backend, xp, unit = design.backend, design.backend.xp, design.eps / 2
+    pull = backend.adjoint(root.matrix) @ slope
+    untaken = None
+    if seed.guess is not None:  # past this reach a step can only spoil the guess
+        within = root.amplification * design.eps < 0.25
+        untaken = xp.where(
+            within, 0.0, xp.sqrt(backend.squares(pull)) + xp.sqrt(seed.squares) * unit
+        )
+        pull = xp.where(within, pull, 0.0)
+    step, gained = root.matrix @ pull, backend.squares(pull)
+    stride, step_size = xp.sqrt(gained), xp.sqrt(backend.squares(root.lengths * step))
+
+    rss = rss - gained
+    if seed.forcing is not None:
+        rss = rss + 2 * inner(backend, seed.forcing, step)
+    if design.penalty is not None:
+        rss = rss - inner(backend, design.penalty * step, step if x is None else step + 2 * x)
+    rss = xp.abs(rss)
+
+    slack = (4 * unit) * (step_size + root.amplification * stride)
+    if root.gram_noise is not None:
+        slack = slack + (root.gram_noise * root.amplification) * step_size
+    stalled = None
+    if previous is not None:  # trust the contraction that was seen over the one predicted
+        stalled = stride > previous / 2
+        seen = xp.where(stalled, 1.0, stride / xp.where(previous > 0, previous, 1.0))
+        slack = xp.maximum(slack, seen * stride)
+
+    if untaken is not None:
+        slack, stalled = (
+            slack + untaken,
+            untaken > 0 if stalled is None else stalled | (untaken > 0),
+        )
+
+    size = step_size
+    if x is None:
+        x = step
+    else:
+        x, low = (x + step, None) if low is None else exact.add((x, low), (step, 0.0))
+        size = xp.sqrt(backend.squares(root.lengths * x))
+    noise = xp.sqrt(seed.squares) + (2 * root.amplification) * xp.sqrt(rss)
+    if root.share is not None:
+        noise = noise * root.share
+    floor = (size + noise) * (unit if low is None else unit * residuals.precise_rounding(design))
+    if seed.dual:
+        caller_gain = (1 if root.share is None else root.share) / xp.sqrt(or_one(backend, rss))
+    else:
+        level = None if seed.targets is None else seed.targets.shift
+        caller_gain = root.gain / xp.sqrt(backend.squares(design.relative(x, level)))
+    scaled_gain = root.amplification / size
+    return Iterate(x, low, rss, slack, floor, stride, stalled, size, scaled_gain, caller_gain)
+
+
+def _ordinary(root: Root, seed: Seed, now: Iterate) -> Iterate:
+    slope, rss = residuals.gradient(root.design, seed.targets, seed.forcing, now.x)
+    return _advance(root, seed, slope, rss, now.x, None, now.stride)
+
+
+def _precise(root: Root, seed: Seed, now: Iterate) -> Iterate:
+    design, first = root.design, now.low is None
+    x = now.x, design.backend.xp.zeros_like(now.x) if first else now.low
+    slope, rss = residuals.precise_gradient(design, root.lengths, seed.targets, seed.forcing, x)
+    return _advance(root, seed, slope, rss, *x, None if first else now.stride)
+
+
+def _needs(root: Root, now: Iterate, goals: _Goals) -> tuple[Array, Array]:
+    """Which targets need another step in the present precision, and which need more digits."""
+    xp = root.design.backend.xp
+    gain = xp.maximum(now.scaled_gain, now.caller_gain)
+    coarse = now.floor * gain > goals.floor
+    if now.low is not None:
+        slack = (now.slack * gain > goals.precise) & (now.slack > now.floor)
+    else:
+        slack = (now.slack * now.scaled_gain > goals.slack) | (
+            now.slack * now.caller_gain > goals.caller
+        )
+        # A step that is followed by an extra-precise one is worth taking only if it gains much.
+        slack = slack & (now.slack > xp.where(coarse, now.floor * 1e3, now.floor / 16))
+    return slack if now.stalled is None else slack & ~now.stalled, coarse
+
+
+def _only_where(
+    mask: Array,
+    work: Callable[[Root, Seed, Iterate], Iterate],
+    root: Root,
+    seed: Seed,
+    now: Iterate,
+) -> Iterate:
+    """Spend `work` on the members that need it."""
+    backend = root.design.backend
+    if root.design.count == 1:
+        return work(root, seed, now)
+    chosen, others = partition(backend, mask, root.design.count)
+    if others.shape[0] == 0:
+        return work(root, seed, now)
+    done = work(*(subset(backend, each, chosen) for each in (root, seed, now)))
+    rest = subset(backend, now, others)
+    if done.low is not None and rest.low is None:
+        rest.low = backend.xp.zeros_like(rest.x)
+    if rest.stalled is None:
+        rest.stalled = rest.stride < 0
+    if done.stalled is None:
+        done.stalled = done.stride < 0
+    return merge(backend, (chosen, others), (done, rest))
+
+
+def refine(root: Root, seed: Seed, request: Request) -> tuple[Iterate, bool]:
+    """The solution in working coordinates, and whether any target is left in doubt."""
+    design = root.design
+    backend, xp = design.backend, design.backend.xp
+    goals = _goals(design, request)
+    if seed.guess is None:
+        slope = seed.moments if seed.forcing is None else seed.moments + seed.forcing
+        now = _advance(root, seed, slope, seed.squares, None, None, None)
+    else:
+        slope, rss = residuals.gradient(design, seed.targets, seed.forcing, seed.guess)
+        now = _advance(root, seed, slope, rss, seed.guess, None, None)
+
+    if backend.accelerated and seed.forcing is not None:  # cheaper than the sync that asks
+        now = _ordinary(root, seed, now)
+
+    def in_doubt(now: Iterate) -> Array:
+        finite = xp.isfinite(seed.squares)
+        if seed.forcing is not None:
+            finite = finite & xp.all(xp.isfinite(seed.forcing), axis=1, keepdims=True)
+        return finite & ~(now.error <= 1e-2) & (now.stride + now.size != 0)
+
+    for steps in range(_MOST_STEPS):
+        slack, coarse = _needs(root, now, goals)
+        if steps == 0 and seed.guess is None and seed.forcing is None:
+            # A sum of squares taken from the Gram matrix cancels when the fit is close.
+            noise = 2 * design.eps if root.gram_noise is None else root.gram_noise
+            slack = slack | (now.rss * goals.rss < noise * (now.size * now.size + seed.squares) / 4)
+        again, more_digits, doubtful = backend.flags(slack, coarse, in_doubt(now))
+        if not again:
+            break
+        if backend.accelerated:  # choosing members would cost a sync, and a spare step is harmless
+            now = _ordinary(root, seed, now)
+        else:
+            now = _only_where(slack, _ordinary, root, seed, now)
+    if not more_digits:
+        return now, doubtful
+
+    def in_extra_precision(root: Root, seed: Seed, now: Iterate) -> Iterate:
+        for _ in range(_MOST_STEPS):
+            now = _precise(root, seed, now)
+            if not backend.flags(_needs(root, now, goals)[0])[0]:
+                break
+        return now
+
+    now = _only_where(coarse, in_extra_precision, root, seed, now)
+    return now, backend.flags(in_doubt(now))[0]
