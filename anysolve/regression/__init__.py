@@ -1,0 +1,1 @@
+"""Regression models and their statistics, over the solvers."""

@@ -1,0 +1,102 @@
+"""The `.npz` format: a JSON header and plain arrays, without pickle. `docs/saving.md` describes it."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..backends import Array, Backend, backend_of
+from .state import Model, State
+
+FORMAT, VERSION = "anysolve", 1
+PathLike = str | os.PathLike[str]
+
+
+def write(path: PathLike, kind: str, settings: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """Write beside the target and then rename, so that a crash leaves the old file whole."""
+    header = {"format": FORMAT, "version": VERSION, "kind": kind, "settings": settings}
+    contents: dict[str, Any] = {
+        k: backend_of(x).to_numpy(x) for k, x in arrays.items() if x is not None
+    }
+    target = Path(os.path.realpath(path))
+    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(scratch, "xb") as file:
+            if target.exists():
+                scratch.chmod(target.stat().st_mode)
+            np.savez(file, header=np.array(json.dumps(header)), **contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(scratch, target)
+    except OSError as cause:
+        raise type(cause)(cause.errno, cause.strerror, os.fspath(path)) from None
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def unreadable(path: PathLike, cause: object) -> ValueError:
+    return ValueError(
+        f"{os.fspath(path)} is not a whole anysolve file: it is truncated, damaged or of another "
+        f"format ({cause}). Load a file written by Fit.save or Accumulator.save."
+    )
+
+
+def read(path: PathLike) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
+    """The kind, settings and arrays of a file."""
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as contents:
+                header = json.loads(str(contents["header"]))
+                if header["format"] != FORMAT:
+                    raise ValueError(f"its format is {header['format']!r}")
+                newer = header["version"] > VERSION
+                arrays = {} if newer else {k: contents[k] for k in contents if k != "header"}
+                found = ("", {}, arrays) if newer else (header["kind"], header["settings"], arrays)
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            KeyError,
+            ValueError,
+            TypeError,
+            EOFError,
+            OSError,
+        ) as cause:
+            raise unreadable(path, cause) from None
+    if newer:
+        raise ValueError(
+            f"{os.fspath(path)} has format version {header['version']}, but this anysolve reads "
+            f"versions up to {VERSION}. Upgrade anysolve to load it."
+        )
+    return found
+
+
+def restore(backend: Backend, x: np.ndarray) -> Array:
+    """A saved array on a back end, in the nearest dtype that its device has."""
+    if x.dtype.kind in "fc":
+        double = np.finfo(x.dtype).bits > 32
+        return backend.asarray(x, backend.floating(double=double, complex_=x.dtype.kind == "c"))
+    return backend.asarray(x, backend.xp.bool if x.dtype.kind == "b" else backend.arange(0).dtype)
+
+
+def save_fit(path: PathLike, state: State, model: Model) -> None:
+    write(path, "Fit", asdict(model), {f.name: getattr(state, f.name) for f in fields(state)})
+
+
+def restore_fit(
+    backend: Backend, settings: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> tuple[State, Model]:
+    # Sums saved by a device without float64 are widened to this device's working precision.
+    wide = {
+        k: x
+        if k == "params" or x.dtype.kind not in "fc"
+        else x.astype(np.promote_types(x.dtype, float))
+        for k, x in arrays.items()
+    }
+    restored = {name: restore(backend, x) for name, x in wide.items()}
+    return State(**{"aliases": None, "pivots": None} | restored), Model(**settings)

@@ -1,0 +1,268 @@
+"""Per-row results: residuals, leverage and influence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..backends import Array, Backend
+from ..errors import InferenceError
+from ..solvers.design import Block, Sums
+from ..solvers.evaluation import evaluate
+from ..solvers.members import spread
+from ..solvers.protocol import Options
+from ..solvers.small import epsilon, lengths
+from . import distributions
+from .data import Data
+from .result import Test
+from .rows import Rows, arrays
+from .sandwich import saturated
+from .solving import solve
+from .weighting import estimated_weights
+
+if TYPE_CHECKING:
+    from .result import Fit
+
+#: Models whose rows have no least-squares influence, and why.
+_NO_INFLUENCE = {
+    "gls": "its errors are correlated, so one row cannot be judged alone",
+    "huber": "it does not minimise squares; the weights show the outliers",
+    "bisquare": "it does not minimise squares; the weights show the outliers",
+    "expectile": "it does not estimate the mean",
+}
+
+
+def _measure(backend: Backend, *given: Array) -> Sequence[Array]:
+    """Each row's leverage per unit of weight, and each column's weighted sums."""
+    rows, xp = Rows.of(backend, *given), backend.xp
+
+    def leverage(block: Block) -> Sums:
+        return (backend.squares(rows.measure(block)[0], axis=-1),)
+
+    def moments(block: Block) -> Sums:
+        matrix = block.weighted(block.matrix())
+        ones = block.weighted(xp.ones_like(matrix[:, :, :1]))
+        return backend.squares(matrix), backend.cross(ones, matrix), backend.squares(ones)
+
+    design = rows.design
+    found = (*design.per_row(leverage, scratch=design.columns), *design.sweep(moments))
+    return [rows.layout.restore_members(spread(backend, x, design.count)) for x in found]
+
+
+def _successive_squares(backend: Backend, residuals: Array, present: Array) -> Array:
+    """The sum of squared differences between each present row and the next present one."""
+    xp = backend.xp
+    residuals, present = xp.broadcast_arrays(residuals, present)
+    if backend.flags(~present)[0]:
+        order = xp.argsort(backend.cast(~present, xp.int8), axis=-2, stable=True)
+        residuals, present = (xp.take_along_axis(x, order, axis=-2) for x in (residuals, present))
+    steps = residuals[..., 1:, :] - residuals[..., :-1, :]
+    return backend.squares(xp.where(present[..., 1:, :], steps, 0.0))
+
+
+class Diagnostics:
+    """What `Fit.diagnose` finds. Row results line up with the input, with NaN for dropped rows.
+
+    Attributes
+    ----------
+    fitted, residuals : array, (..., m) or (..., m, k)
+    weights : array
+        Those given, times those that the model estimated; ones if there are neither.
+    """
+
+    def __init__(self, fit: "Fit", X: Any, y: Any, weights: Any) -> None:
+        backend, xp, state, model = fit._backend, fit._backend.xp, fit._state, fit._model
+        self._fit, self._backend = fit, backend
+        data = fit._data(X, y, weights)
+        self._check(
+            data,
+            given=weights is not None or (fit._encoder is not None and fit._encoder.has_weights),
+        )
+        real = state.rss.dtype
+        fitted = backend.detach(fit._predicted(data.X, state.level.dtype))
+        residuals = backend.cast(data.y, fitted.dtype) - fitted
+        self._incomplete = data.incomplete
+        weights = backend.full((fitted.shape[-2], 1), 1, real)
+        weights = weights if data.weights is None else backend.cast(data.weights, real)
+        self._present = weights > 0
+        self._repeats = (
+            weights if model.weight_kind == "frequency" else backend.cast(self._present, real)
+        )
+        precisions = xp.ones_like(weights) if model.weight_kind == "frequency" else weights
+        found = estimated_weights(backend, state, model, data.X, residuals * xp.sqrt(precisions))
+        if found is not None:
+            weights, precisions = (
+                xp.where(self._present, x * found, 0.0) for x in (weights, precisions)
+            )
+        self._scaled = xp.where(self._present, residuals * xp.sqrt(precisions), 0.0)
+        self.fitted, self.residuals = self._rows(fitted), self._rows(residuals)
+        self.weights = self._rows(weights) if model.stacked else self._shared_rows(weights)
+        if self._refusal() is None:
+            data = replace(
+                data, weights=None if data.weights is None and found is None else weights
+            )
+            own, *self._moments = evaluate(_measure, *arrays(data, state))
+            self._leverage = xp.where(self._present, own * precisions, 0.0)
+            if state.aliases is not None:  # a wide fit passes through every row, and keeps no root
+                exact = (fit._inference.df_resid == 0) & self._present
+                self._leverage = xp.where(exact, 1.0, self._leverage)
+            variances = replace(
+                data, y=self._scaled**2, weights=None if data.weights is None else self._repeats
+            )
+            self._variance_fit = solve(
+                variances,
+                {"nobs": None},
+                intercept=True,
+                options=Options(propagate=True, warn=False),
+                rows=0,
+            )
+
+    def _check(self, data: Data, *, given: bool) -> None:
+        model = self._fit._model
+        if given != (model.weight_kind is not None):
+            raise ValueError(
+                "The fit has no weights, so its diagnostics take none. Leave weights out."
+                if given
+                else "The fit is weighted, so its diagnostics need the same weights. Pass weights= "
+                "(for fit_gls with variances, their reciprocals)."
+            )
+        if model.missing != "propagate":
+            data.require_finite()
+
+    def _refusal(self) -> str | None:
+        kind = self._fit._model.kind
+        if kind in _NO_INFLUENCE and not (kind == "gls" and self._fit._model.weight_kind):
+            return f"this is a {kind} fit, and {_NO_INFLUENCE[kind]}"
+        return self._fit._refusal("influence")
+
+    def _require(self, statistic: str) -> Any:
+        if (reason := self._refusal()) is not None:
+            raise InferenceError(f"Cannot give {statistic}: {reason}.")
+        return self._backend.computing()
+
+    def _blanked(self, x: Array) -> Array:
+        xp = self._backend.xp
+        return x if self._incomplete is None else xp.where(self._incomplete, xp.nan, x)
+
+    def _rows(self, x: Array) -> Array:
+        if self._backend.is_complex(x.dtype):
+            x = self._backend.cast(x, self._fit._state.params.dtype)
+        return self._fit._by_row(self._blanked(x))
+
+    def _shared_rows(self, x: Array) -> Array:
+        """(..., rows), for a result that is the same for every target."""
+        return self._backend.xp.asarray(self._fit._unstacked(self._blanked(x))[..., 0], copy=True)
+
+    def _by_design(self, x: Array) -> Array:
+        return self._rows(x) if self._fit._model.stacked else self._shared_rows(x)
+
+    @property
+    def _room(self) -> Array:
+        """1 - leverage, or NaN where a row is absent or has none."""
+        xp, room = self._backend.xp, 1 - self._leverage
+        enough = room >= saturated(epsilon(self._backend, room.dtype))
+        return xp.where(self._present & enough, room, xp.nan)
+
+    @property
+    def _standardised(self) -> Array:
+        return self._scaled / self._backend.xp.sqrt(self._fit._inference.variance * self._room)
+
+    @property
+    def leverage(self) -> Array:
+        """The diagonal of the hat matrix, (..., m)."""
+        with self._require("leverage"):
+            return self._by_design(self._leverage)
+
+    @property
+    def studentized(self) -> Array:
+        """Each residual over its standard deviation, estimated without that row."""
+        with self._require("studentized residuals"):
+            xp, df, inside = self._backend.xp, self._fit._inference.df_resid, self._standardised
+            others = xp.where(inside * inside > df, 0.0, df - inside * inside)
+            return self._rows(inside * xp.sqrt(xp.where(df > 1, df - 1, xp.nan) / others))
+
+    @property
+    def cooks_distance(self) -> Array:
+        """How far the fit would move without each row."""
+        with self._require("Cook's distance"):
+            share = self._leverage / (self._room * self._fit._inference.rank)
+            return self._rows(self._standardised**2 * share)
+
+    @property
+    def vif(self) -> Array:
+        """Variance inflation factors, one for each feature; infinite for collinear ones."""
+        with self._require("variance inflation factors"):
+            backend, xp, fit = self._backend, self._backend.xp, self._fit
+            squares, sums, mass = self._moments
+            spreads = squares - fit._inference.centred * sums * sums / mass
+            constant = spreads <= 1024 * epsilon(backend, squares.dtype) * squares
+            vif = (
+                xp.where(constant, xp.nan, spreads).mT
+                * lengths(backend, fit._state.root, axis=-1) ** 2
+            )
+            if fit._inference.estimable is not None:
+                vif = xp.where(fit._inference.estimable, vif, xp.inf)
+            vif = vif[..., int(fit._model.intercept) :, :]
+            return fit._by_row(vif) if fit._model.stacked else fit._unstacked(vif)[..., 0]
+
+    @property
+    def durbin_watson(self) -> Array:
+        """Near 2 when successive weighted residuals are uncorrelated."""
+        with self._require("the Durbin-Watson statistic"):
+            backend, xp = self._backend, self._backend.xp
+            total = xp.sum(self._repeats * self._scaled**2, axis=-2, keepdims=True)
+            return self._fit._by_target(
+                _successive_squares(backend, self._scaled, self._present) / total
+            )
+
+    @property
+    def breusch_pagan(self) -> Test:
+        """Koenker's test that the variance of the weighted residuals does not depend on X."""
+        with self._require("the Breusch-Pagan test"):
+            backend, xp, found = self._backend, self._backend.xp, self._variance_fit
+            count = xp.sum(self._repeats, axis=-2, keepdims=True)
+            statistic = count * xp.abs(1 - found.rss / found.total)
+            statistic = xp.where(
+                (found.rank > 1) & (self._fit._inference.variance > 0), statistic, xp.nan
+            )
+            pvalue = distributions.upper_chi_square(backend, statistic, found.rank - 1)
+            return Test(self._fit._by_target(statistic), self._fit._by_target(pvalue))
+
+    def plot(self, *, target: int = 0, member: int | tuple[int, ...] = ()) -> Any:
+        """Four panels for one target of one batch member, as a matplotlib figure.
+
+        They show residuals against fitted values, a normal Q-Q plot, scale-location and leverage.
+        A model without influence measures shows its weights in the last panel.
+        """
+        from .plots import four_panels
+
+        fit, backend = self._fit, self._backend
+        batch = fit._unstacked(self._scaled).shape[:-2]
+        member = (member,) if isinstance(member, int) else member
+        if len(member) != len(batch):
+            raise ValueError(
+                f"The fit has batch shape {tuple(batch)}. Choose one fit with member=."
+            )
+
+        def column(x: Array) -> Any:
+            return backend.to_numpy(x[(*member, slice(None), target)]).astype(float)
+
+        def own(x: Array) -> Any:
+            return column(fit._unstacked(backend.xp.where(self._present, x, backend.xp.nan)))
+
+        def public(x: Array) -> Any:
+            return column(x[..., None] if fit._model.vector else x)
+
+        with backend.computing():
+            title = fit._model.targets[target] if fit._model.targets else ""
+            fitted, residuals = public(self.fitted), public(self.residuals)
+            if self._refusal() is None:
+                return four_panels(
+                    title,
+                    fitted,
+                    residuals,
+                    own(self._standardised),
+                    own(self._leverage),
+                    "Leverage",
+                )
+            weights = public(self.weights) if fit._model.stacked else own(self._repeats)
+            return four_panels(title, fitted, residuals, None, weights, "Weight")

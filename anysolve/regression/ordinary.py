@@ -1,0 +1,71 @@
+"""Ordinary, weighted and ridge regression on data in memory."""
+
+import math
+from typing import Any
+
+from ..backends import eager
+from ..solvers import inputs
+from ..solvers.protocol import Options
+from . import clusters, sandwich
+from .constants import with_constant
+from .data import read
+from .result import Fit
+from .settings import Settings
+from .solving import observations, solve
+
+_REMEDY = (
+    'Remove or fill it, or pass missing="drop" to leave out rows with a NaN, or '
+    'missing="propagate" to get NaN for just the results that it affects.'
+)
+
+
+@eager
+def fit_in_memory(
+    X: Any, y: Any, settings: Settings, *, adapter: bool = False, ridge_by_target: bool = False
+) -> Fit:
+    """`anysolve.fit`, for arrays and data frames.
+
+    For an `adapter`, collinearity draws no warning and a ridge fit keeps an accurate factor too.
+    """
+    intercept, missing = settings.intercept, settings.missing
+    lazy = intercept and missing == "raise" and settings.method == "auto" and not ridge_by_target
+    data = read(X, y, settings.weights, lazy=lazy)
+    if missing == "raise" and not adapter:
+        data.remedy = _REMEDY
+    backend, robust = data.backend, settings.cov_type != "classical"
+    if robust and data.precision.complex_:
+        raise TypeError(f"cov_type={settings.cov_type!r} needs real data, but X or y is complex.")
+    with backend.computing():
+        groupings = []
+        if missing == "drop":
+            data = data.complete_rows()
+        if settings.clusters is not None:
+            data, labels = clusters.read_labels(data, settings.clusters, missing, X=X, y=y)
+            groupings = clusters.numbered(backend, labels)
+        model = data.model(intercept=intercept, stacked=ridge_by_target)
+        data = data.stacked() if ridge_by_target else data
+        ridge = inputs.ridge_matrix(backend, settings.ridge)
+        if ridge is not None:
+            inputs.check_batches(
+                {"X": data.X, "y": data.y, "weights": data.weights, "ridge": ridge}
+            )
+
+        statistics = ridge is None or adapter
+        options = Options(settings.method, propagate=missing == "propagate", statistics=statistics)
+        state = solve(
+            data,
+            observations(data, settings.weight_kind),
+            intercept=intercept,
+            ridge=ridge,
+            options=options,
+            precise=settings.precise,
+            rows=0 if adapter else None,
+        )
+        state = state if intercept else with_constant(state, data)
+        rows = int(backend.xp.max(state.nobs)) if settings.cov_type == "HAC" else 0
+        model = settings.describe(model, rows)
+        if robust and math.prod(state.params.shape):
+            state = sandwich.with_scores(
+                state, model, *sandwich.sums(data, state, model, groupings)
+            )
+    return Fit(state, model)

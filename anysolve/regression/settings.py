@@ -1,0 +1,66 @@
+"""The options of `fit`, checked once."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from ..solvers import inputs
+from .state import Model
+
+COV_TYPES = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
+
+
+def check_intercept(intercept: Any) -> bool:
+    if intercept not in (True, False):
+        raise TypeError(f"intercept={intercept!r} must be True or False.")
+    return bool(intercept)
+
+
+@dataclass(slots=True)
+class Settings:
+    intercept: bool = True
+    weights: Any = None
+    weight_kind: str = "precision"
+    ridge: Any = 0.0
+    method: str = "auto"
+    precise: bool = False
+    cov_type: str = "classical"
+    clusters: Any = None
+    lags: int | None = None
+    missing: str = "raise"
+
+    def __post_init__(self) -> None:
+        self.intercept = check_intercept(self.intercept)
+        inputs.one_of("method", self.method, inputs.METHODS)
+        inputs.one_of("missing", self.missing, ("raise", "drop", "propagate"))
+        inputs.one_of("weight_kind", self.weight_kind, ("precision", "frequency"))
+        if self.cov_type != "classical" or self.clusters is not None or self.lags is not None:
+            self._check_covariance()
+
+    def _check_covariance(self) -> None:
+        cov_type, lags = self.cov_type, self.lags
+        inputs.one_of("cov_type", cov_type, COV_TYPES)
+        if (cov_type == "cluster") != (self.clusters is not None):
+            raise ValueError('cov_type="cluster" and clusters go together. Pass both, or neither.')
+        if lags is not None and cov_type != "HAC":
+            raise ValueError('lags has a meaning only for cov_type="HAC". Pass both, or neither.')
+        if lags is not None and not (isinstance(lags, numbers.Integral) and int(lags) >= 0):
+            raise ValueError(f"lags={lags!r} must be a whole number, 0 or more.")
+        if cov_type == "HAC" and self.weight_kind == "frequency" and self.weights is not None:
+            raise ValueError(
+                'cov_type="HAC" needs the rows in time order, which weight_kind="frequency" does '
+                "not give. Repeat the rows instead."
+            )
+        if not (isinstance(self.ridge, numbers.Real) and self.ridge == 0):
+            raise ValueError(
+                f"cov_type={cov_type!r} cannot be used with a ridge: a penalised fit is biased "
+                "and has no standard errors. Pass ridge=0."
+            )
+
+    def describe(self, model: Model, rows: int) -> Model:
+        """`model` with these options. Without `lags`, HAC takes Newey and West's rule of thumb."""
+        model.weight_kind = None if self.weights is None else self.weight_kind
+        model.cov_type, model.missing = self.cov_type, self.missing
+        if self.cov_type == "HAC":
+            model.lags = int(4 * (rows / 100) ** (2 / 9) if self.lags is None else self.lags)
+        return model

@@ -1,0 +1,298 @@
+"""Tables of a fit, as columns, text and HTML. Only small results come to the host."""
+
+import html
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..backends import NUMPY, Array
+from . import distributions
+from .collinearity import listed
+
+if TYPE_CHECKING:
+    from .result import Fit
+
+_MOST_SHOWN = 3
+_MOST_ROWS = 60
+_TITLES = {
+    "least squares": "Linear regression",
+    "gls": "Generalised least squares",
+    "fgls": "Feasible generalised least squares",
+    "huber": "Robust regression (Huber)",
+    "bisquare": "Robust regression (bisquare)",
+    "expectile": "Expectile regression",
+}
+_STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
+
+
+def _number(value: Any, digits: int = 6) -> str:
+    if isinstance(value, str):
+        return value
+    return "NaN" if np.isnan(value) else f"{value:.{digits}g}"
+
+
+def _probability(p: float) -> str:
+    return "<2e-16" if p < 2e-16 else _number(p, 3)
+
+
+@dataclass
+class _Grid:
+    """Rows of cells. The first row is the header, and the first column holds labels."""
+
+    rows: list[list[str]]
+
+    def shortened(self) -> list[list[str]]:
+        if len(self.rows) <= _MOST_ROWS + 1:
+            return self.rows
+        rest = [f"({len(self.rows) - 1 - _MOST_ROWS} more)"] + [""] * (len(self.rows[0]) - 1)
+        return [*self.rows[: _MOST_ROWS + 1], rest]
+
+    def text(self) -> str:
+        rows = self.shortened()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        left = [j == 0 or not title for j, title in enumerate(rows[0])]
+        lines = (
+            "  ".join(
+                c.ljust(w) if flush else c.rjust(w)
+                for c, w, flush in zip(row, widths, left, strict=True)
+            )
+            for row in rows
+        )
+        return "\n".join(line.rstrip() for line in lines)
+
+    def html(self) -> str:
+        def line(cells: list[str], tag: str) -> str:
+            return (
+                "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+            )
+
+        header, *body = self.shortened()
+        rows = "".join(line(row, "td") for row in body)
+        return f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
+
+
+class Table(dict[str, np.ndarray]):
+    """A dict of equally long NumPy columns, which prints as a table."""
+
+    def _grid(self) -> _Grid:
+        count = len(next(iter(self.values())))
+        shown = [
+            [_number(column[i]) for column in self.values()] for i in range(min(count, _MOST_ROWS))
+        ]
+        return _Grid(
+            [list(self), *shown, *[shown[-1]] * (count - len(shown))] if shown else [list(self)]
+        )
+
+    def __repr__(self) -> str:
+        return self._grid().text()
+
+    def _repr_html_(self) -> str:
+        return self._grid().html()
+
+
+@dataclass(repr=False)
+class Summary:
+    """Lines of text and tables, from `Fit.summary`."""
+
+    parts: list[str | _Grid] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return "\n".join(part if isinstance(part, str) else part.text() for part in self.parts)
+
+    def _repr_html_(self) -> str:
+        shown = (
+            f"<p>{html.escape(p)}</p>" if isinstance(p, str) else p.html() for p in self.parts if p
+        )
+        return f"<div>{''.join(shown)}</div>"
+
+
+def _on_host(fit: "Fit", x: Array) -> np.ndarray:
+    """A (..., rows, 1 or k) figure as (members, targets, rows)."""
+    values = fit._backend.to_numpy(fit._unstacked(x))
+    members = math.prod(values.shape[:-2])
+    return values.reshape(members, *values.shape[-2:]).transpose(0, 2, 1)
+
+
+def _target_names(fit: "Fit", count: int) -> list[str]:
+    return fit._model.targets or (["y"] if fit._model.vector else [f"y{j}" for j in range(count)])
+
+
+def _long_table(fit: "Fit", label: str, names: Sequence[str], figures: dict[str, Array]) -> Table:
+    columns = {name: _on_host(fit, x) for name, x in figures.items()}
+    member, target, row = np.indices(next(iter(columns.values())).shape).reshape(3, -1)
+    table = Table()
+    if fit._unstacked(fit._state.params).ndim > 2:
+        table["member"] = member
+    if not fit._model.vector:
+        table["target"] = np.array(_target_names(fit, target.max(initial=0) + 1))[target]
+    table[label] = np.array(names)[row]
+    table.update({name: column.flatten() for name, column in columns.items()})
+    return table
+
+
+def coefficients(fit: "Fit", level: float) -> Table:
+    inference = fit._inference
+    figures = {"estimate": inference.params}
+    if fit._refusal("stderr") is None:
+        with fit._backend.computing():
+            estimate = fit._backend.cast(inference.params, inference.dtype)
+            t, half = (
+                inference.t_statistic(estimate, inference.stderr),
+                inference.half_width(inference.stderr, level),
+            )
+            figures |= {"stderr": inference.stderr, "tvalue": t, "pvalue": inference.t_pvalue(t)}
+            figures |= {"low": estimate - half, "high": estimate + half}
+    return _long_table(fit, "name", fit.names, figures)
+
+
+def anova(fit: "Fit") -> Table:
+    inference, xp = fit._inference, fit._backend.xp
+    f, nothing = inference.classical_f, inference.rss * xp.nan
+    p = distributions.upper_f(fit._backend, f, inference.df_model, inference.df_resid)
+
+    def column(*entries: Array) -> Array:
+        return xp.concat(xp.broadcast_arrays(*entries, nothing)[:-1], axis=-2)
+
+    df = column(inference.df_model, inference.df_resid, inference.df_model + inference.df_resid)
+    squares = column(inference.explained, inference.rss, fit._state.total)
+    figures = {"df": df, "sum_sq": squares, "mean_sq": xp.where(df > 0, squares / df, xp.nan)}
+    figures |= {"fvalue": column(f, nothing, nothing), "pvalue": column(p, nothing, nothing)}
+    return _long_table(fit, "source", ["regression", "residual", "total"], figures)
+
+
+class _Figures:
+    """One member's and target's figures, read on demand."""
+
+    def __init__(self, fit: "Fit", member: int, target: int) -> None:
+        self.fit, self.member, self.target = fit, member, target
+
+    def column(self, x: Array) -> Array:
+        x = self.fit._unstacked(x)
+        place = (*map(int, np.unravel_index(self.member, x.shape[:-2])), slice(None), self.target)
+        return self.fit._backend.to_numpy(x[place])
+
+    def __call__(self, x: Array) -> float:
+        return float(self.column(x)[0])
+
+    def count(self, x: Array) -> str:
+        backend = self.fit._backend
+        whole = self(backend.cast(backend.xp.round(x), self.fit._state.rank.dtype))
+        return f"{whole:.0f}" if abs(self(x) - whole) < 1e-6 * max(whole, 1) else f"{self(x):g}"
+
+
+def _coefficient_grid(fit: "Fit", at: _Figures) -> _Grid:
+    inference = fit._inference
+    estimates = at.column(inference.params)
+    if fit._refusal("stderr") is not None:
+        return _Grid(
+            [
+                ["", "Estimate"],
+                *([n, _number(e)] for n, e in zip(fit.names, estimates, strict=True)),
+            ]
+        )
+    errors = at.column(inference.stderr)
+    t = estimates / errors if at(fit._state.total) > 0 else np.full_like(errors, np.nan)
+    p = distributions.two_sided_t(NUMPY, t, at.column(inference.df_test))
+    rows = [["", "Estimate", "Std. Error", "t value", "Pr(>|t|)", ""]]
+    for name, *figures, chance in zip(fit.names, estimates, errors, t, p, strict=True):
+        stars = next((mark for bound, mark in _STARS if chance < bound), "")
+        rows.append([name, *map(_number, figures, (6, 6, 4)), _probability(chance), stars])
+    return _Grid(rows)
+
+
+def _goodness(fit: "Fit", at: _Figures) -> list[str]:
+    inference, lines = fit._inference, []
+    if fit._refusal("sigma") is None:
+        label = "Residual standard error" if fit._state.scale is None else "Scale (MAD)"
+        df = at.count(inference.df_resid)
+        lines.append(f"{label}: {_number(at(inference.sigma), 4)} on {df} degrees of freedom")
+    if fit._refusal("r2") is None:
+        r2, adjusted = _number(at(inference.r2), 4), _number(at(inference.r2_adj), 4)
+        uncentred = "" if at(inference.centred) else " (uncentred: the model has no intercept)"
+        lines.append(f"R-squared: {r2}, adjusted R-squared: {adjusted}{uncentred}")
+    if fit._refusal("fvalue") is None and at(inference.df_model) > 0:
+        f, p = map(at, inference.overall_f)
+        df = f"{at.count(inference.df_model)} and {_number(at(inference.df_test), 12)}"
+        lines.append(f"F-statistic: {_number(f, 4)} on {df} DF, p-value: {_probability(p)}")
+    return lines
+
+
+def _caveats(fit: "Fit", at: _Figures) -> list[str]:
+    """Why something in the table is NaN."""
+    inference, state = fit._inference, fit._state
+    if np.isnan(at.column(inference.params)).any():
+        return ["The data holds NaN or infinity, which was propagated."]
+    if (reason := fit._refusal("stderr")) is not None:
+        return [f"No inference: {reason}."]
+    notes, names = [], np.array(fit.names)
+    unexplained = np.isnan(at.column(inference.stderr))
+    if inference.estimable is not None and not (estimable := at.column(inference.estimable)).all():
+        notes.append(
+            f"Collinear columns (rank {at(state.rank):.0f} of {names.size}), whose coefficients are "
+            f"the minimum-norm choice and cannot be estimated: {listed(names[~estimable].tolist())}."
+        )
+        unexplained &= estimable
+    if at(inference.df_resid) <= 0:
+        notes.append("No residual degrees of freedom are left to estimate the errors.")
+    elif unexplained.any():
+        cause = "a row has leverage 1"
+        if state.clusters is not None:
+            few = at(state.clusters) < 2
+            cause = "there is only one cluster" if few else "the two-way variance is negative"
+        notes.append(f"No standard error because {cause}: {listed(names[unexplained].tolist())}.")
+    if state.clusters is not None and at(state.clusters) - 1 < at(inference.df_model):
+        notes.append("There are too few clusters to test all slopes at once.")
+    if at(state.total) == 0:
+        notes.append("The target is constant, so R-squared and the tests are undefined.")
+    return notes
+
+
+def _heading(fit: "Fit") -> list[str]:
+    model = fit._model
+    title = _TITLES[model.kind] + ("" if model.share is None else f" (share {model.share:g})")
+    title += "" if fit._encoder is None else f": {fit._encoder.formula}"
+    facts = [] if model.weight_kind is None else [f"Weights: {model.weight_kind}"]
+    if model.cov_type != "classical":
+        lags = "" if model.lags is None else f" (Newey-West, {model.lags} lags)"
+        facts.append(f"Standard errors: {model.cov_type}{lags}")
+    return [title, *facts]
+
+
+def _sample(fit: "Fit", at: _Figures) -> str:
+    state = fit._state
+    line = f"Observations: {at.count(state.nobs)}"
+    if state.dropped is not None and at(state.dropped):
+        line += f" ({at.count(state.dropped)} rows dropped for missing values)"
+    line += "" if state.clusters is None else f", clusters: {at.count(state.clusters)}"
+    return line + (
+        f", ridge: {at(state.ridge):g}" if state.ridge is not None and at(state.ridge) else ""
+    )
+
+
+def summarise(fit: "Fit") -> Summary:
+    *batch, _, targets = fit._unstacked(fit._state.params).shape
+    count = math.prod(batch) * targets
+    summary = Summary([*_heading(fit)])
+    with fit._backend.computing(), np.errstate(all="ignore"):
+        for member, target in (divmod(i, targets) for i in range(min(count, _MOST_SHOWN))):
+            at = _Figures(fit, member, target)
+            labels = [f"Batch member: {member}"] if batch else []
+            if fit._model.targets or not fit._model.vector:
+                labels.append(f"Target: {_target_names(fit, target + 1)[target]}")
+            summary.parts += [
+                "",
+                ", ".join([*labels, _sample(fit, at)]),
+                _coefficient_grid(fit, at),
+            ]
+            summary.parts += ["", *_goodness(fit, at), *_caveats(fit, at)]
+    if count > _MOST_SHOWN:
+        summary.parts += [
+            "",
+            f"{count - _MOST_SHOWN} more fits are not shown. table() holds them all.",
+        ]
+    if fit._refusal("stderr") is None:
+        summary.parts += ["", "Signif. codes: 0 '***' 0.001 '**' 0.01 '*' 0.05 '.' 0.1"]
+    return summary
