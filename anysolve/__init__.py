@@ -1,0 +1,63 @@
+"""Linear least squares and regression on NumPy, CuPy and PyTorch."""
+
+from .errors import (
+    AccuracyWarning,
+    CollinearityWarning,
+    ConvergenceError,
+    InferenceError,
+    LeverageWarning,
+    NotPositiveDefiniteError,
+    SingularMatrixError,
+)
+from .fitting import fit
+from .regression.diagnostics import Diagnostics
+from .regression.expectile import fit_expectile
+from .regression.feasible import fit_fgls
+from .regression.formula import fit_formula
+from .regression.generalised import fit_gls
+from .regression.local import fit_local
+from .regression.result import Fit
+from .regression.ridge_cv import fit_ridge_cv
+from .regression.robust import fit_robust
+from .solvers.api import Factorization, Solution, factorize, lstsq
+from .solvers.building_blocks import (
+    cholesky,
+    cholesky_inverse,
+    cholesky_solve,
+    qr,
+    solve_triangular,
+)
+from .solvers.pseudo_inverse import pinv
+from .streaming.accumulator import Accumulator, load
+
+__all__ = [
+    "Accumulator",
+    "AccuracyWarning",
+    "CollinearityWarning",
+    "ConvergenceError",
+    "Diagnostics",
+    "Factorization",
+    "Fit",
+    "InferenceError",
+    "LeverageWarning",
+    "NotPositiveDefiniteError",
+    "SingularMatrixError",
+    "Solution",
+    "cholesky",
+    "cholesky_inverse",
+    "cholesky_solve",
+    "factorize",
+    "fit",
+    "fit_expectile",
+    "fit_fgls",
+    "fit_formula",
+    "fit_gls",
+    "fit_local",
+    "fit_ridge_cv",
+    "fit_robust",
+    "load",
+    "lstsq",
+    "pinv",
+    "qr",
+    "solve_triangular",
+]

@@ -1,0 +1,1 @@
+"""Fits over data that is larger than memory, or spread over machines."""
