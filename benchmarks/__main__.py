@@ -20,12 +20,16 @@ SUITES = {
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
-    parser.add_argument("--json", type=Path, help="also write the results here, keeping other suites'")
+    parser.add_argument(
+        "--json", type=Path, help="also write the results here, keeping other suites'"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     print(machine())
-    results = json.loads(arguments.json.read_text()) if arguments.json and arguments.json.exists() else {}
+    results = (
+        json.loads(arguments.json.read_text()) if arguments.json and arguments.json.exists() else {}
+    )
     for name in arguments.suites or SUITES:
         if reports := list(SUITES[name]()):
             results[name] = {"machine": machine(), "reports": reports}

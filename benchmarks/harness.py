@@ -21,7 +21,9 @@ MB = 1e6
 
 
 def optional(name):
-    return importlib.import_module(name) if importlib.util.find_spec(name.partition(".")[0]) else None
+    return (
+        importlib.import_module(name) if importlib.util.find_spec(name.partition(".")[0]) else None
+    )
 
 
 torch, cupy = optional("torch"), optional("cupy")
@@ -133,7 +135,18 @@ class Report:
     def __post_init__(self):
         print(f"\n## {self.title}", flush=True)
 
-    def race(self, case, ours, peers, *, device=HOST, expected=None, tolerance=1e-8, floor=None, memory=False):
+    def race(
+        self,
+        case,
+        ours,
+        peers,
+        *,
+        device=HOST,
+        expected=None,
+        tolerance=1e-8,
+        floor=None,
+        memory=False,
+    ):
         """Our answer must match `expected`, or else the first peer's. A peer far off is left out."""
         seconds, answer = best_time(ours, device)
         results = {name: best_time(call, device) for name, call in peers.items()}
@@ -149,11 +162,20 @@ class Report:
             row["A.T @ A ms"] = 1e3 * best_time(floor, device)[0]
         if memory:
             row["peak MB"] = peak_memory(ours, device) / MB
-        self.add(row, all_ms={name: round(1e3 * t, 2) for name, (t, _) in results.items()} if len(peers) > 1 else {})
+        self.add(
+            row,
+            all_ms={name: round(1e3 * t, 2) for name, (t, _) in results.items()}
+            if len(peers) > 1
+            else {},
+        )
 
     def add(self, row, **details):
-        shown = "  ".join(f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in list(row.items())[1:])
-        print(f"{row['case']:<46} {shown}", *(each for each in details.values() if each), flush=True)
+        shown = "  ".join(
+            f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in list(row.items())[1:]
+        )
+        print(
+            f"{row['case']:<46} {shown}", *(each for each in details.values() if each), flush=True
+        )
         self.rows.append(row | details)
 
     def close(self):
@@ -163,5 +185,7 @@ class Report:
             found |= {"mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
             for name, target in (("mean", self.mean), ("worst", self.worst)):
                 if target:
-                    print(f"{name}: {found[name]:.2f}x, target {target}x: {'met' if found[name] >= target else 'MISSED'}")
+                    print(
+                        f"{name}: {found[name]:.2f}x, target {target}x: {'met' if found[name] >= target else 'MISSED'}"
+                    )
         return found

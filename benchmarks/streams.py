@@ -34,17 +34,33 @@ def streamed(X, y, rows):
 
 
 def streaming():
-    for rows, limit, shapes in ((100_000, 2, ((5_000_000, 20), (1_000_000, 100))), (256, 5, ((100_000, 768),))):
+    for rows, limit, shapes in (
+        (100_000, 2, ((5_000_000, 20), (1_000_000, 100))),
+        (256, 5, ((100_000, 768),)),
+    ):
         report = Report(f"Chunks of {rows:,} rows, against the in-memory fit", worst=1 / limit)
         for shape in shapes:
             for dtype, cond in ((np.float64, 1), (np.float64, 30), (np.float32, 1)):
                 X, y = noisy(shape, dtype, cond)
                 peers = {"in memory": lambda X=X, y=y: anysolve.fit(X, y).params}
-                report.race(label(shape, dtype, cond > 1 and f"κ {cond}"), partial(streamed, X, y, rows), peers, tolerance=tolerance(dtype))
+                report.race(
+                    label(shape, dtype, cond > 1 and f"κ {cond}"),
+                    partial(streamed, X, y, rows),
+                    peers,
+                    tolerance=tolerance(dtype),
+                )
         yield report.close()
     report = Report("A long stream, in a process of its own")
-    seconds, kilobytes = map(float, subprocess.check_output([sys.executable, "-c", LONG_STREAM]).split())
-    report.add({"case": label((10**8, 20)), "ms": 1e3 * seconds, "process MB (limit 500)": 1024 * kilobytes / MB})
+    seconds, kilobytes = map(
+        float, subprocess.check_output([sys.executable, "-c", LONG_STREAM]).split()
+    )
+    report.add(
+        {
+            "case": label((10**8, 20)),
+            "ms": 1e3 * seconds,
+            "process MB (limit 500)": 1024 * kilobytes / MB,
+        }
+    )
     yield report.close()
 
 
@@ -62,5 +78,7 @@ def dask():
             y = (X.sum(axis=1) + generator.standard_normal(shape[0], chunks=rows)).persist()
             wait([X, y])
             peers = {"dask": lambda X=X, y=y: da.linalg.lstsq(X, y)[0].compute()}
-            report.race(label(shape), lambda X=X, y=y: anysolve.fit(X, y, intercept=False).params, peers)
+            report.race(
+                label(shape), lambda X=X, y=y: anysolve.fit(X, y, intercept=False).params, peers
+            )
     yield report.close()

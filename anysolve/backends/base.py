@@ -155,13 +155,13 @@ class Backend:
             block = self.xp.concat([self.full((*block.shape[:2], 1), 1, dtype), block], axis=2)
         return block
 
-    def scale_rows(self, block: Array, factors: Array) -> Array:
-        return block * factors
-
     def share(
-        self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item]
+        self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item], runs_each: int = 8
     ) -> list[Result]:
-        """Run `work` on consecutive runs of the items, at once where that is faster."""
+        """Run `work` on consecutive runs of the items, at once where that is faster.
+
+        More `runs_each` thread even out the load, but keep more results in memory.
+        """
         return [work(items)]
 
     def computing(self, elements: int = 0, columns: int = 0) -> AbstractContextManager[Any]:
@@ -194,6 +194,14 @@ class Backend:
 
     def gram(self, a: Array) -> Array:
         return self.cross(a, a)
+
+    def sum(self, x: Array) -> Array:
+        """The sum over the rows, whose axis is kept."""
+        return self.xp.sum(x, axis=-2, keepdims=True)
+
+    def averager(self, count: int, dtype: DType) -> Array:
+        """The (1, 1, count) row whose product with a matrix is its mean row."""
+        return self.full((1, 1, count), 1 / count, dtype)
 
     def squares(self, x: Array, axis: int = -2) -> Array:
         """The sum of squared magnitudes along an axis, which is kept."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,16 @@ def _each(function: Callable[..., Array], *stacks: Array) -> Array:
 
 
 def _cholesky(S: Array) -> Array:
-    L, failed = _lapack("potrf", S.dtype)(S, lower=1)
-    return np.full_like(L, np.nan) if failed else L
+    # The transpose of a row-major matrix is already in LAPACK's order.
+    upper, failed = _lapack("potrf", S.dtype)(S.T)
+    return np.full_like(S, np.nan) if failed else upper.T
+
+
+def _solve_triangular(T: Array, b: Array, *, lower: bool) -> Array:
+    trsm = scipy.linalg.get_blas_funcs("trsm", dtype=T.dtype)
+    if T.flags.f_contiguous:
+        return trsm(1.0, T, b, lower=lower)
+    return trsm(1.0, T.T, b, lower=not lower, trans_a=1)
 
 
 def _invert_upper(R: Array) -> Array:
@@ -43,9 +51,11 @@ def _invert_upper(R: Array) -> Array:
 
 
 def _triangle(A: Array) -> Array:
-    # geqrt factors its panels recursively, which is much faster than geqrf on tall blocks.
-    size = min(A.shape)
-    return np.triu(_lapack("geqrt", A.dtype)(min(size, 32), A)[0][:size])
+    rows, columns = A.shape
+    size = min(rows, columns)
+    if rows > 3 * columns:  # one of many row blocks: geqrf lets other threads run
+        return np.triu(_lapack("geqrf", A.dtype)(A, lwork=64 * columns)[0][:size])
+    return np.triu(_lapack("geqrt", A.dtype)(min(size, 32 if size < 400 else 96), A)[0][:size])
 
 
 class NumpyBackend(Backend):
@@ -98,13 +108,13 @@ class NumpyBackend(Backend):
         return block
 
     def share(
-        self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item]
+        self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item], runs_each: int = 8
     ) -> list[Result]:
-        return threads.share(work, items)
+        return threads.share(work, items, runs_each)
 
     def computing(self, elements: int = 0, columns: int = 0) -> AbstractContextManager[Any]:
         # Overflow and NaN are found from the results and reported with their cause.
-        return np.errstate(all="ignore") if elements < 1 << 16 else self._sharing(columns)
+        return np.errstate(all="ignore") if elements < 1 << 13 else self._sharing(columns)
 
     @contextmanager
     def _sharing(self, columns: int) -> Iterator[None]:
@@ -115,13 +125,15 @@ class NumpyBackend(Backend):
         return x.conj().mT if x.dtype.kind == "c" else x.mT
 
     def matmul(self, a: Array, b: Array) -> Array:
-        if a.size > 20_000 and a.shape[-2] * b.shape[-1] <= _HOLDS_THE_LOCK:
-            if a.shape[:-2] == b.shape[:-2] == (1,):
-                return np.dot(a[0], b[0])[None]
+        if a.size > 20_000 and len(a) == len(b) == 1 and a.shape[1] * b.shape[2] <= _HOLDS_THE_LOCK:
+            return np.dot(a[0], b[0])[None]
         return a @ b
 
     def cross(self, a: Array, b: Array) -> Array:
         return self.matmul(self.adjoint(a), b)
+
+    def sum(self, x: Array) -> Array:
+        return np.add.reduce(x, -2, keepdims=True)
 
     def squares(self, x: Array, axis: int = -2) -> Array:
         if axis == -2 and x.size > 4096 and x.shape[-1] > 1 and x.dtype.kind != "c":
@@ -149,8 +161,7 @@ class NumpyBackend(Backend):
     def solve_triangular(self, T: Array, b: Array, *, lower: bool) -> Array:
         if _is_swarm(T):
             return np.ascontiguousarray(super().solve_triangular(T, b, lower=lower))
-        trsm = scipy.linalg.get_blas_funcs("trsm", dtype=T.dtype)
-        return _each(lambda left, right: trsm(1.0, left, right, lower=lower), T, b)
+        return _each(partial(_solve_triangular, lower=lower), T, b)
 
     def invert_upper(self, R: Array) -> Array:
         return super().invert_upper(R) if _is_swarm(R) else _each(_invert_upper, R)

@@ -5,6 +5,7 @@ process-wide, so the first large solve to start lowers it and the last to finish
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ MOST_WORKERS = 8  # each holds a block, and they share one interpreter lock
 
 #: A ceiling set by the caller's own library, such as torch's thread count.
 ceiling: ContextVar[int] = ContextVar("ceiling", default=MOST_WORKERS)
-_workers: ContextVar[int] = ContextVar("workers", default=1)
+_workers: ContextVar[int] = ContextVar("workers", default=0)  # 0 outside `sharing`
 
 
 @cache
@@ -62,26 +63,49 @@ _lease = _BlasLease()
 @contextmanager
 def sharing(columns: int) -> Iterator[None]:
     """Within this context `share` uses as many threads as the user allows BLAS."""
-    allowed = _lease.acquire(columns)
-    token = _workers.set(max(1, min(allowed, ceiling.get(), MOST_WORKERS)))
+    allowed = 0 if _workers.get() else _lease.acquire(columns)
+    if not allowed:
+        yield
+        return
+    token = _workers.set(min(allowed, ceiling.get(), MOST_WORKERS))
     try:
         yield
     finally:
         _workers.reset(token)
-        if allowed:
-            _lease.release()
+        _lease.release()
 
 
-def share(work: Callable[[Sequence[Item]], Result], items: Sequence[Item]) -> list[Result]:
-    """Give each worker a fixed run of the items, so that sums are the same on every call."""
-    count = min(_workers.get(), len(items))
-    if count < 2:
+def share(
+    work: Callable[[Sequence[Item]], Result], items: Sequence[Item], runs_each: int
+) -> list[Result]:
+    """Cut the items into fixed runs, so that sums are the same whichever thread takes which."""
+    workers = min(_workers.get(), len(items))
+    if workers < 2:
         return [work(items)]
-    runs = [items[len(items) * i // count : len(items) * (i + 1) // count] for i in range(count)]
+    count = min(workers * runs_each, len(items))
+    waiting, results = deque(range(count)), {}
+
+    def take_runs() -> None:
+        try:
+            while (i := _next(waiting)) is not None:
+                results[i] = work(items[len(items) * i // count : len(items) * (i + 1) // count])
+        finally:
+            waiting.clear()  # an error or an interrupt stops the others too
+
     token = _workers.set(1)
     try:
-        with ThreadPoolExecutor(count - 1) as pool:
-            others = [pool.submit(copy_context().run, work, run) for run in runs[1:]]
-            return [work(runs[0]), *(other.result() for other in others)]
+        with ThreadPoolExecutor(workers - 1) as pool:
+            others = [pool.submit(copy_context().run, take_runs) for _ in range(workers - 1)]
+            take_runs()
+            for other in others:
+                other.result()
     finally:
         _workers.reset(token)
+    return [results[i] for i in range(count)]
+
+
+def _next(waiting: deque[int]) -> int | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None

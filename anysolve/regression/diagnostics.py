@@ -39,7 +39,7 @@ def _measure(backend: Backend, *given: Array) -> Sequence[Array]:
         return (backend.squares(rows.measure(block)[0], axis=-1),)
 
     def moments(block: Block) -> Sums:
-        matrix = block.weighted(block.matrix())
+        matrix = block.weighted_matrix()
         ones = block.weighted(xp.ones_like(matrix[:, :, :1]))
         return backend.squares(matrix), backend.cross(ones, matrix), backend.squares(ones)
 

@@ -34,7 +34,7 @@ def fit_expectile(
         scale = backend.xp.mean(backend.xp.abs(residuals), axis=-2, keepdims=True)
         return expectile_weights(backend, float(share), residuals), scale
 
-    with backend.computing():
+    with problem.computing():
         found = weigh(problem.iterate(problem.solve(), weigh)[1])[0]
         state = problem.solve(found, final=True)
         state = sandwich.with_scores(

@@ -28,7 +28,7 @@ def fit_fgls(X: Any, y: Any, *, intercept: bool = True, weights: Any = None) -> 
     problem = Reweighted("fgls", X, y, weights, intercept)
     backend, xp, model = problem.backend, problem.xp, problem.model
     model.cov_type = "HC3"
-    with backend.computing():
+    with problem.computing():
         residuals = problem.residuals(problem.solve())
         # A residual of zero would have an infinite log, and a tiny one undue pull.
         typical = problem.median_size(residuals)

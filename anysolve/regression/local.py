@@ -9,11 +9,12 @@ from typing import Any
 from ..backends import Array, Backend, eager
 from ..solvers import inputs
 from ..solvers.building_blocks import require_finite
+from ..solvers.design import Columns, Design
 from ..solvers.evaluation import evaluate
 from ..solvers.layout import Layout, batch_shape
 from ..solvers.members import stack
 from ..solvers.protocol import Options
-from ..solvers.small import or_one
+from ..solvers.small import lengths, or_one, power_of_two
 from .data import Data, read, unframe
 from .settings import check_intercept
 from .solving import solve
@@ -74,7 +75,8 @@ def fit_local(
         for i in range(layout.count):
             X, y, prior, points = (x if x is None else x[i % x.shape[0], ...] for x in members)
             one = replace(data, backend=backend, X=X, y=y, weights=prior)
-            fits.append(_smooth(one, points, float(span), intercept=intercept)[None, ...])
+            with backend.computing(X.shape[0] * points.shape[0], X.shape[1]):
+                fits.append(_smooth(one, points, float(span), intercept=intercept)[None, ...])
         return (
             backend.cast(
                 layout.restore_members(stack(backend, fits, 0)), data.precision.dtype(backend)
@@ -85,58 +87,106 @@ def fit_local(
     return fitted[..., 0] if data.vector else fitted
 
 
-def _tricube(backend: Backend, distances: Array, radius: Array) -> Array:
+def _tricube(backend: Backend, distances: Array, radius: Array, nearest: Array) -> Array:
     """Weights for (q, m) distances. Where no row is inside the radius, the nearest count alike."""
     xp = backend.xp
-    ratio = distances / or_one(backend, radius)
-    inside = 1 - ratio * ratio * ratio
-    inside = xp.maximum(inside, xp.zeros_like(radius))
-    weights = inside * inside * inside
-    tied = xp.min(distances, axis=1, keepdims=True) >= radius
-    if backend.flags(tied)[0]:
+    cubes = distances * distances
+    cubes *= distances
+    cubes *= -1 / or_one(backend, radius) ** 3
+    cubes += 1
+    inside = xp.maximum(cubes, xp.zeros_like(radius))
+    weights = inside * inside
+    weights *= inside
+    if backend.flags(tied := nearest >= radius * (1 - 1e-9))[0]:
         weights = xp.where(tied, backend.cast(distances <= radius, weights.dtype), weights)
     return weights
 
 
+class _Neighbourhoods:
+    """The rows near each point, in units of the features' standard deviations."""
+
+    def __init__(self, backend: Backend, X: Array, points: Array, count: int) -> None:
+        self.backend, self.X, self.points, self.count = backend, X, points, count
+        if X.shape[1] == 1:  # the nearest rows are a window of the sorted ones
+            xp, x, at = backend.xp, X[:, 0], points[:, 0]
+            first = xp.searchsorted(x[: x.shape[0] - count] / 2 + x[count:] / 2, at)
+            self.radius = xp.maximum(at - xp.take(x, first), xp.take(x, first + (count - 1)) - at)
+            after = xp.searchsorted(x, at)
+            sides = (xp.clip(i, 0, x.shape[0] - 1) for i in (after - 1, after))
+            self.nearest = xp.minimum(*(xp.abs(xp.take(x, side) - at) for side in sides))
+            reach = self.radius * (1 + 1e-6)
+            self.low = backend.to_numpy(xp.searchsorted(x, at - reach))
+            self.high = backend.to_numpy(xp.searchsorted(x, at + reach, side="right"))
+
+    def weights(self, run: slice) -> tuple[slice, Array]:
+        """The rows that matter to a run of points, and their (points, rows) weights."""
+        backend, xp, here = self.backend, self.backend.xp, self.points[run, :]
+        if self.X.shape[1] == 1:
+            rows = slice(int(self.low[run].min()), int(self.high[run].max()))
+            distances = xp.abs(here - self.X[rows, 0])
+            return rows, _tricube(
+                backend, distances, self.radius[run, None], self.nearest[run, None]
+            )
+        squares = backend.zeros((here.shape[0], self.X.shape[0]), here.dtype)
+        for j in range(here.shape[1]):
+            squares += (here[:, j : j + 1] - self.X[:, j]) ** 2
+        distances = xp.sqrt(squares)
+        radius = backend.kth_smallest(distances, self.count - 1)
+        return slice(None), _tricube(
+            backend, distances, radius, xp.min(distances, axis=1, keepdims=True)
+        )
+
+
 def _smooth(data: Data, points: Array, span: float, *, intercept: bool) -> Array:
     """The fitted values of one problem, from a batch of weighted fits for each run of points."""
-    backend, xp = data.backend, data.backend.xp
-    X, y, prior = data.X, data.y, data.weights
-    if prior is not None:
-        present = xp.nonzero(prior[:, 0] > 0)[0]
-        X, y, prior = (backend.take(x, present) for x in (X, y, prior))
-    rows, width = X.shape
-    neighbours = min(max(math.floor(span * rows + 1e-10), 2), rows)
-    units = or_one(backend, xp.std(X, axis=0, keepdims=True))
-    # Runs of neighbouring points need only the rows near them.
-    order = xp.argsort(points[:, 0]) if width else backend.arange(points.shape[0])
-    points = backend.take(points, order)
-    double = data.precision._replace(double=True)
+    backend, xp, first = data.backend, data.backend.xp, int(intercept)
+    if data.X.shape[1] == 0:
+        raise ValueError("X has no features, so its rows have no neighbours. Pass at least one.")
+    present = (
+        backend.arange(data.X.shape[0])
+        if data.weights is None
+        else xp.nonzero(data.weights[:, 0] > 0)[0]
+    )
+    present = xp.take(present, xp.argsort(xp.take(data.X[:, 0], present)))
+    X, y, prior = (
+        x if x is None else backend.take(x, present) for x in (data.X, data.y, data.weights)
+    )
+    order, total = xp.argsort(points[:, 0]), points.shape[0]
+    # A power of two brings the features into range and leaves ties in distance exact.
+    spread = lengths(backend, X - xp.mean(X, axis=0)) / math.sqrt(X.shape[0])
+    units = power_of_two(backend, spread) if X.shape[1] == 1 else or_one(backend, spread)
+    X, points = X / units, backend.take(points, order) / units
+    count = min(max(math.floor(span * X.shape[0] + 1e-10), 2), X.shape[0])
+    near, double = _Neighbourhoods(backend, X, points, count), data.precision._replace(double=True)
 
     def fitted(run: slice) -> Array:
-        here = points[run, :]
-        if width == 1:
-            distances = xp.abs(here - X.mT)
-        else:
-            gaps = (((here[:, j : j + 1] - X[:, j]) / units[0, j]) ** 2 for j in range(width))
-            distances = xp.sqrt(sum(gaps, backend.zeros((here.shape[0], rows), X.dtype)))
-        radius = backend.kth_smallest(distances, neighbours - 1)
-        weights = _tricube(backend, distances, radius)
-        weights = weights if prior is None else weights * prior.mT
-        local = replace(data, X=X, y=y, weights=weights[..., None], precision=double)
-        state = solve(
-            local, {"nobs": None}, intercept=intercept, options=Options(warn=False), rows=0
-        )
-        offsets = here[:, None, :] - state.shift[..., int(intercept) :]
-        return (state.level + offsets @ state.params[:, int(intercept) :, :])[:, 0, :]
+        rows, weights = near.weights(run)
+        weights = weights if prior is None else weights * prior[rows, 0]
+        # Neighbouring points can share one shift: the middle one's weighted mean.
+        middle = weights[weights.shape[0] // 2, None, :]
+        shift, level = (first * (middle @ x[rows, :]) / xp.sum(middle) for x in (X, y))
 
-    length = max(backend.block_rows(points.shape[0], 0, rows), 1)
-    runs = [
-        slice(low, min(low + length, points.shape[0])) for low in range(0, points.shape[0], length)
-    ]
-    parts = [
-        part
-        for run in backend.share(lambda some: [fitted(run) for run in some], runs)
-        for part in run
-    ]
+        def pool(design: Design, _: Layout) -> Design:
+            matrix = Columns(design.matrix.data, shift=shift[None, ...] if intercept else None)
+            return replace(design, matrix=matrix, pooled=True, screened=True)
+
+        local = replace(
+            data, X=X[rows, :], y=y[rows, :] - level, weights=weights[..., None], precision=double
+        )
+        state = solve(
+            local,
+            {"nobs": None},
+            intercept=intercept,
+            options=Options(warn=False),
+            rows=0,
+            prepare=pool,
+        )
+        offsets = points[run, None, :] - state.shift[..., first:]
+        return level + (state.level + offsets @ state.params[:, first:, :])[:, 0, :]
+
+    length = 2 * backend.block_rows(total, 0, count + 256 if X.shape[1] == 1 else X.shape[0])
+    length = max(min(length, (1 << 22) // X.shape[0]), 1)
+    runs = [slice(low, min(low + length, total)) for low in range(0, total, length)]
+    shares = backend.share(lambda some: [fitted(run) for run in some], runs)
+    parts = [part for share in shares for part in share]
     return backend.take(xp.concat(parts, axis=0), xp.argsort(order)) if parts else y[:0, :]

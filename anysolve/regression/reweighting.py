@@ -1,6 +1,8 @@
 """What the reweighted models share: their data, and one loop."""
 
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +33,10 @@ class Reweighted:
         self.backend, self.xp = data.backend, data.backend.xp
         self.dtype = self.backend.floating(double=True)
         self.prior = None if weights is None else self.backend.cast(self.data.weights, self.dtype)
+
+    def computing(self) -> AbstractContextManager[Any]:
+        shape = self.data.X.shape
+        return self.backend.computing(math.prod(shape), min(shape[-2:]))
 
     def weighted(self, weights: Array) -> Data:
         """The data with these weights on top of the caller's, solved in double precision."""

@@ -34,7 +34,7 @@ def fit_robust(
     inputs.one_of("loss", loss, TUNING)
     problem = Reweighted(loss, X, y, weights, intercept)
     backend, xp = problem.backend, problem.xp
-    with backend.computing():
+    with problem.computing():
         start, least = problem.solve(final=True), problem.rounding()
 
         def weigh(residuals: Array) -> tuple[Array, Array]:

@@ -7,6 +7,17 @@ from .small import diagonal_matrix, epsilon, inverse_root, largest_eigenvalue, n
 from .tall import TallFactor, column_lengths, tall_factor, with_root
 
 
+def _pooled_sums(design: Design, targets: Columns) -> Sums:
+    """Every member's sums as one product: the weights times each row's own outer product."""
+    backend, xp, block, n = design.backend, design.backend.xp, design.whole(), design.columns
+    matrix, values = block.matrix()[0, ...], block.read(targets)[0, ...]
+    both = xp.concat([matrix, values], axis=1)
+    pairs = [matrix[:, j : j + 1] * both for j in range(n)]
+    sums = block.weights[..., 0] @ xp.concat([*pairs, values * values], axis=1)
+    outer = xp.reshape(sums[:, : n * both.shape[1]], (-1, n, both.shape[1]))
+    return outer[..., :n], outer[..., n:], sums[:, None, n * both.shape[1] :]
+
+
 def normal_equations(
     design: Design, targets: Columns | None, dtype: DType
 ) -> tuple[Array, Seed | None]:
@@ -14,7 +25,7 @@ def normal_equations(
     backend = design.backend
 
     def step(block: Block) -> Sums:
-        matrix = block.weighted(block.matrix(dtype))
+        matrix = block.weighted_matrix(dtype)
         gram = backend.cast(backend.gram(matrix), design.dtype)
         if targets is None:
             return (gram,)
@@ -23,7 +34,10 @@ def normal_equations(
         return gram, backend.cast(moments, design.dtype), backend.squares(values)
 
     scratch = 0 if targets is None else targets.width
-    gram, *sums = design.sweep(step, scratch=scratch, count=design.differing(targets))
+    if design.pooled and targets is not None and design.columns * (design.columns + scratch) <= 128:
+        gram, *sums = _pooled_sums(design, targets)
+    else:
+        gram, *sums = design.sweep(step, scratch=scratch, count=design.differing(targets))
     return gram, None if targets is None else Seed(targets, *sums)
 
 
@@ -53,6 +67,14 @@ def contraction(factor: TallFactor) -> Array:
     """The most that is left of an error after one refinement step with a Gram factor."""
     root = factor.root
     return root.gram_noise * root.amplification * root.amplification
+
+
+def too_coarse(factor: TallFactor, dtype: DType) -> Array:
+    """Where a Gram factor would show in the standard errors: refinement repairs x, not R."""
+    root = factor.root
+    eps = epsilon(root.design.backend, dtype)
+    allowed = 4e-12 if max(root.design.rounding, eps) < 1e-10 else 2e-5
+    return root.amplification > (allowed / eps) ** 0.5
 
 
 def preconditioned_gram(design: Design, basis: Array) -> Array:

@@ -38,7 +38,7 @@ def _by_cholesky(design: Design, targets: Columns) -> Sums | None:
     R = backend.adjoint(backend.cholesky(gram))
     magnified = factor.root.amplification**2
     noisy = magnified * xp.sqrt(solution.rss) > math.sqrt(design.rows) * solution.size
-    coarse = magnified * design.eps > (4e-12 if backend.has_float64 else 2e-5)
+    coarse = cholesky.too_coarse(factor, design.dtype)
     if backend.flags(coarse | (noisy & (magnified > 16)))[0]:
         second = cholesky.preconditioned_gram(design, factor.root.matrix)
         R = backend.adjoint(backend.cholesky(second)) @ R

@@ -8,6 +8,7 @@ cast, scaled, shifted and weighted one at a time, so the matrix is never copied.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 from ..backends import ALL, Array, Backend, DType
@@ -70,6 +71,8 @@ class Design:
     masked: bool = False
     #: The values are known to be finite and in range.
     screened: bool = False
+    #: The members share their columns, their targets and the shifts of both. Only weights differ.
+    pooled: bool = False
 
     @property
     def rows(self) -> int:
@@ -135,7 +138,7 @@ class Design:
         pieces = -(-total // height)
         pieces += -pieces % 2 if pieces > 1 else 0  # an even share for each thread
         edges = [total * i // pieces for i in range(pieces + 1)]
-        row_runs = [slice(low, high) for low, high in zip(edges, edges[1:], strict=False)]
+        row_runs = [slice(low, high) for low, high in pairwise(edges)]
         breadth = max(height // total, 1)
         member_runs = [slice(low, min(low + breadth, count)) for low in range(0, count, breadth)]
         join = combine or _add
@@ -144,7 +147,8 @@ class Design:
             def run(some: Sequence[slice]) -> Sums:
                 return reduce(join, (step(Block(self, members, rows)) for rows in some))
 
-            return close(reduce(join, backend.share(run, row_runs)))
+            runs_each = 8 if self.columns + scratch < 300 else 1
+            return close(reduce(join, backend.share(run, row_runs, runs_each)))
 
         if len(member_runs) == 1:
             return over_rows(None)
@@ -179,23 +183,32 @@ class Design:
         to `dtype`, so that blocks of that precision subtract the very same value.
         """
         backend, xp = self.backend, self.backend.xp
-        if not self.intercept or (self.constant is not None and columns.shift is not None):
+        if not self.intercept or (columns.shift is not None and (self.pooled or self.constant)):
             return columns
-        if self.constant is not None:
+        if self.pooled or self.constant:
             return replace(columns, shift=backend.zeros((1, 1, columns.width), self.dtype))
+
+        def sums(block: Block) -> Sums:
+            weights = backend.cast(block.weights, self.dtype)
+            mass = backend.sum(block.weights)
+            return backend.cross(weights, block.unshifted(columns)), mass
+
+        stride = -(-self.rows // _SAMPLED_ROWS)
+        sample = Block(self, None, slice(0, self.rows, stride) if stride > 1 else None)
         if self.weights is None:
-            stride = -(-self.rows // _SAMPLED_ROWS)
-            sample = Block(self, None, slice(0, self.rows, stride)).unshifted(columns)
-            mean = backend.full((1, 1, sample.shape[1]), 1 / sample.shape[1], self.dtype) @ sample
-        else:  # a sample could miss the few rows that carry the weight
-
-            def sums(block: Block) -> Sums:
-                weights = backend.cast(block.weights, self.dtype)
-                return backend.cross(weights, block.unshifted(columns)), xp.sum(weights, axis=1)
-
-            total, mass = self.sweep(sums, scratch=columns.width, count=self.differing(columns))
-            mean = total / mass[..., None]
-        if dtype is not None:
+            values = sample.unshifted(columns)
+            mean = backend.averager(values.shape[1], self.dtype) @ values
+        else:
+            total, mass = sums(sample)
+            if stride > 1 and (  # the sample may miss the few rows that carry the weight
+                backend.accelerated
+                or backend.flags(
+                    8 * stride * mass < xp.sum(self.whole().weights, axis=1)[..., None]
+                )[0]
+            ):
+                total, mass = self.sweep(sums, scratch=columns.width, count=self.differing(columns))
+            mean = total / mass
+        if dtype is not None and dtype != self.dtype:
             mean = backend.cast(backend.cast(mean, dtype), self.dtype)
         return Columns(columns.data, columns.members, columns.scale, mean)
 
@@ -248,11 +261,12 @@ def _add(left: Sums, right: Sums) -> Sums:
 class Block:
     """Some rows of some members; None stands for all."""
 
-    __slots__ = ("design", "members", "rows", "weights")
+    __slots__ = ("_roots", "design", "members", "rows", "weights")
 
     def __init__(self, design: Design, members: slice | None, rows: slice | None) -> None:
         self.design, self.members, self.rows = design, members, rows
         self.weights: Array = None
+        self._roots: Array = None
         if design.weights is not None:
             self.weights = self._scaled(design.weights, design.real_dtype)
 
@@ -300,9 +314,19 @@ class Block:
     def matrix(self, dtype: DType = None) -> Array:
         return self.read(self.design.matrix, dtype, ones=self.design.intercept)
 
-    def weighted(self, values: Array) -> Array:
+    def weighted(self, values: Array, *, in_place: bool = False) -> Array:
         """Rows times √w. They are rounded, so they may build a factor but never a residual."""
         if self.weights is None:
             return values
         backend = self.design.backend
-        return values * backend.cast(backend.xp.sqrt(self.weights), values.dtype)
+        if self._roots is None:
+            self._roots = backend.xp.sqrt(self.weights)
+        roots = backend.cast(self._roots, values.dtype)
+        if in_place and values.shape[0] >= roots.shape[0]:
+            values *= roots
+            return values
+        return values * roots
+
+    def weighted_matrix(self, dtype: DType = None) -> Array:
+        # Behind a column of ones the rows are a copy already.
+        return self.weighted(self.matrix(dtype), in_place=self.design.intercept)

@@ -60,7 +60,7 @@ def reduce_blocks(design: Design, targets: Columns | None) -> Sums:
     graded = design.weighted
 
     def step(block: Block) -> Sums:
-        matrix = block.weighted(block.matrix())
+        matrix = block.weighted_matrix()
         values = matrix[:, :, :0] if targets is None else block.weighted(block.read(targets))
         # LAPACK must not see a NaN. The residual pass brings it back to its own target.
         return reduce_rows(
@@ -113,7 +113,7 @@ def from_triangle(
 def with_left_inverse(design: Design) -> tuple[TallFactor, Triangle]:
     """The factorisation that forms the pseudo-inverse R⁻¹Qᴴ, and solves by applying it."""
     backend, block = design.backend, design.whole()
-    matrix = block.weighted(block.matrix())
+    matrix = block.weighted_matrix()
     squares = backend.squares(matrix).mT
     if design.penalty is not None:
         ridge = _diagonal_rows(design, backend.xp.sqrt(design.penalty), 0)[0]

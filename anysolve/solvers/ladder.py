@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ..backends import Array, DType
 from ..errors import SingularMatrixError
-from . import cholesky, householder, rank
+from . import cholesky, householder, null_space, rank
 from .design import Columns, Design
 from .groups import Blank, split
 from .protocol import Factor, Options
@@ -88,9 +89,8 @@ def sound(factor: TallFactor, options: Options, dtype: DType) -> Array:
         good = good & (cholesky.contraction(factor) < 0.02)
         in_range = factor.squares > tiniest(backend, dtype) / eps**2
         good = good & backend.xp.all(in_range, axis=1, keepdims=True)
-    if options.statistics:  # refinement repairs x, not the factor
-        allowed = 4e-12 if max(design.rounding, eps) < 1e-10 else 2e-5
-        good = good & (amplification * amplification < allowed / eps)
+    if options.statistics:
+        good = good & ~cholesky.too_coarse(factor, dtype)
     return good & (factor.cond * cutoff(design, options.rcond) < 0.25)
 
 
@@ -110,10 +110,11 @@ def _by_gram(design: Design, targets: Columns | None, options: Options, dtype: D
     checks = [~good, odd]
     if seed is not None:
         checks.append(suspicious(design, seed.squares))
-    if design.weights is not None:
+    unmasked = design.weights is not None and not design.screened
+    if unmasked and design.weights is not None:
         checks.append(design.weights.data == 0)
     climb, odd_matrix, *others = backend.flags(*checks)  # the one host sync of this rung
-    if design.weights is not None and others.pop():
+    if unmasked and others.pop():
         design = factor.root.design = replace(design, masked=True)
 
     if any((odd_matrix, *others)) and not design.screened:
@@ -155,27 +156,12 @@ def _climb(design: Design, factor: TallFactor, gram: Array, options: Options) ->
     def beyond(design: Design, factor: TallFactor, gram: Array) -> Factor:
         if named:
             raise out_of_reach("cholesky")
+        by_householder = partial(_by_householder, options=options)
         if options.rcond is not None or not options.cut:
-            return _by_householder(design, factor.seed, options)
-        basis, confirmed = rank.basis_from_gram(design, gram, factor.seed)
-        return split(
-            confirmed,
-            lambda design, basis, _: _dependent(design, basis, options),
-            lambda design, _, seed: _by_householder(design, seed, options),
-            design,
-            basis,
-            factor.seed,
-        )
+            return by_householder(design, factor.seed)
+        return null_space.from_gram(design, gram, factor.seed, options, by_householder)
 
     return split(usable, polished, beyond, design, factor, gram)
-
-
-def _dependent(design: Design, basis: rank.Basis, options: Options) -> Factor:
-    basic = basis.factor
-    if options.statistics:
-        rough = ~sound(basic, options, design.dtype) & (basic.rank > 0)
-        basic = cholesky.polish(basic)[0] if design.backend.flags(rough)[0] else basic
-    return rank.deficient_factor(design, basis, basic, rank.cond_of_row_space(design, basis))
 
 
 def _doubtful_rank(factor: TallFactor, options: Options) -> Array:

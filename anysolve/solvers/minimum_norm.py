@@ -12,9 +12,9 @@ from .groups import counts
 from .members import stack
 from .pivoting import Pivots
 from .protocol import Geometry, Request, Solved
-from .refinement import Iterate, Seed, refine
+from .refinement import Iterate, Seed, sharpen
 from .small import diagonal_matrix, inner, lengths, or_one
-from .tall import TallFactor, in_caller_units, uncentred_lengths
+from .tall import TallFactor, in_caller_units
 
 
 @dataclass(slots=True)
@@ -25,25 +25,21 @@ class Combinations:
     coefficients: Array
     #: With every entry set to zero that cannot be told from noise: for naming, not for solving.
     significant: Array
-    #: In working coordinates, as they were found.
-    working: Array
-    #: The length of what the combination misses, and of its terms.
-    miss: Array
-    size: Array
     error: Array
 
 
-def combinations(factor: TallFactor, gram: Array, seed: Seed) -> Combinations:
-    """Fit columns by the independent ones, and clear the noise from the result.
+def combinations(factor: TallFactor, gram: Array, seed: Seed, now: Iterate) -> Combinations:
+    """Finish fitting columns by the independent ones, and clear the noise from the result.
 
     Noise in the coefficient of a tiny column is huge in the caller's units. Left there, it would
     offer the minimum-norm step a shortcut that does not exist.
     """
     root, design = factor.root, factor.root.design
     backend, xp = design.backend, design.backend.xp
-    now, _ = refine(root, seed, Request(None, design.eps))
-    miss = xp.sqrt(now.rss)
-    tolerance = 2 * miss + now.slack + 16 * design.eps * (now.size + xp.sqrt(seed.squares))
+    now = sharpen(root, seed, Request(None, design.eps), now)
+    tolerance = (
+        2 * xp.sqrt(now.rss) + now.slack + 16 * design.eps * (now.size + xp.sqrt(seed.squares))
+    )
     slope = (backend.arange(design.columns) >= int(design.intercept))[:, None]
     uncertain = slope & (xp.abs(now.x) <= tolerance * lengths(backend, root.matrix, axis=-1))
     dropped = xp.where(uncertain, now.x, 0.0)
@@ -60,10 +56,8 @@ def combinations(factor: TallFactor, gram: Array, seed: Seed) -> Combinations:
         reach = tolerance * lengths(backend, design.unshifted(root.matrix)[:, :1, :], axis=-1)
         reach = reach if seed.scale is None else reach / seed.scale
         significant = xp.where(slope | (xp.abs(significant) > reach), significant, 0.0)
-    terms = uncentred_lengths(design, root.lengths) * design.unshifted(now.x)
     error = xp.where(now.size > 0, (now.slack + now.floor) * now.scaled_gain, 0.0)
-    size = xp.sqrt(backend.squares(terms))
-    return Combinations(without(noise), significant, now.x, miss, size, error)
+    return Combinations(without(noise), significant, error)
 
 
 class ShortestSolution:

@@ -215,26 +215,26 @@ def _only_where(
     return merge(backend, (chosen, others), (done, rest))
 
 
-def refine(root: Root, seed: Seed, request: Request) -> tuple[Iterate, bool]:
-    """The solution in working coordinates, and whether any target is left in doubt."""
+def _in_doubt(root: Root, seed: Seed, now: Iterate) -> Array:
+    xp = root.design.backend.xp
+    finite = xp.isfinite(seed.squares)
+    if seed.forcing is not None:
+        finite = finite & xp.all(xp.isfinite(seed.forcing), axis=1, keepdims=True)
+    return finite & ~(now.error <= 1e-2) & (now.stride + now.size != 0)
+
+
+def settle(root: Root, seed: Seed, request: Request) -> tuple[Iterate, bool, bool]:
+    """Refine in working precision. Also: whether more digits are wanted, and whether in doubt."""
     design = root.design
-    backend, xp = design.backend, design.backend.xp
-    goals = _goals(design, request)
+    backend, goals = design.backend, _goals(design, request)
     if seed.guess is None:
         slope = seed.moments if seed.forcing is None else seed.moments + seed.forcing
         now = _advance(root, seed, slope, seed.squares, None, None, None)
     else:
         slope, rss = residuals.gradient(design, seed.targets, seed.forcing, seed.guess)
         now = _advance(root, seed, slope, rss, seed.guess, None, None)
-
     if backend.accelerated and seed.forcing is not None:  # cheaper than the sync that asks
         now = _ordinary(root, seed, now)
-
-    def in_doubt(now: Iterate) -> Array:
-        finite = xp.isfinite(seed.squares)
-        if seed.forcing is not None:
-            finite = finite & xp.all(xp.isfinite(seed.forcing), axis=1, keepdims=True)
-        return finite & ~(now.error <= 1e-2) & (now.stride + now.size != 0)
 
     for steps in range(_MOST_STEPS):
         slack, coarse = _needs(root, now, goals)
@@ -242,15 +242,19 @@ def refine(root: Root, seed: Seed, request: Request) -> tuple[Iterate, bool]:
             # A sum of squares taken from the Gram matrix cancels when the fit is close.
             noise = 2 * design.eps if root.gram_noise is None else root.gram_noise
             slack = slack | (now.rss * goals.rss < noise * (now.size * now.size + seed.squares) / 4)
-        again, more_digits, doubtful = backend.flags(slack, coarse, in_doubt(now))
+        again, more_digits, doubtful = backend.flags(slack, coarse, _in_doubt(root, seed, now))
         if not again:
             break
         if backend.accelerated:  # choosing members would cost a sync, and a spare step is harmless
             now = _ordinary(root, seed, now)
         else:
             now = _only_where(slack, _ordinary, root, seed, now)
-    if not more_digits:
-        return now, doubtful
+    return now, more_digits, doubtful
+
+
+def sharpen(root: Root, seed: Seed, request: Request, now: Iterate) -> Iterate:
+    """Go on in extra precision, for the members whose digits are still at risk."""
+    backend, goals = root.design.backend, _goals(root.design, request)
 
     def in_extra_precision(root: Root, seed: Seed, now: Iterate) -> Iterate:
         for _ in range(_MOST_STEPS):
@@ -259,5 +263,18 @@ def refine(root: Root, seed: Seed, request: Request) -> tuple[Iterate, bool]:
                 break
         return now
 
-    now = _only_where(coarse, in_extra_precision, root, seed, now)
-    return now, backend.flags(in_doubt(now))[0]
+    coarse = _needs(root, now, goals)[1]
+    return (
+        _only_where(coarse, in_extra_precision, root, seed, now)
+        if backend.flags(coarse)[0]
+        else now
+    )
+
+
+def refine(root: Root, seed: Seed, request: Request) -> tuple[Iterate, bool]:
+    """The solution in working coordinates, and whether any target is left in doubt."""
+    now, more_digits, doubtful = settle(root, seed, request)
+    if not more_digits:
+        return now, doubtful
+    now = sharpen(root, seed, request, now)
+    return now, root.design.backend.flags(_in_doubt(root, seed, now))[0]

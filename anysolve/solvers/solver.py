@@ -133,6 +133,8 @@ class LeastSquares:
             design = make_design(backend, layout.count, *matrices, **kinds)
             design = design if factored.prepare is None else factored.prepare(design, layout)
             request.seeded = c is None and 0 < width <= _targets_at_once(design)
+            if width > _targets_at_once(design):  # refining them all would cost more than it saves
+                options = replace(options, single=False)
             factor = factor_any(design, targets if request.seeded else None, options)
             factored.factors[key] = design, factor
         design, factor = factored.factors[key]

@@ -12,8 +12,9 @@ from .householder import from_triangle, triangulate
 from .ladder import factor_tall, out_of_reach, product_dtype, screened, sound
 from .members import stack
 from .minimum_norm import DeficientFactor, combinations
-from .protocol import Factor, Options
+from .protocol import Factor, Options, Request
 from .rank import steady
+from .refinement import settle
 from .screening import BadValuesError, screen, suspicious
 from .small import inner, inverse_root, norm, or_one, power_of_two
 from .spectrum import Spectrum, decompose, with_stiff_weights
@@ -210,7 +211,7 @@ def _by_pivots(design: Design, _: Columns | None, options: Options) -> Factor:
     design = replace(design, matrix=design.centre(design.matrix))
     block, first = design.whole(), int(design.intercept)
     U, found = _spectrum(design, options.rcond)
-    weighted = block.weighted(block.matrix())
+    weighted = block.weighted_matrix()
     pivots = pivoting.from_spectrum(design, found, xp.sqrt(backend.squares(weighted)).mT)
     selector = backend.cast(pivots.selector(design), design.dtype)
 
@@ -228,7 +229,9 @@ def _by_pivots(design: Design, _: Columns | None, options: Options) -> Factor:
     basis = replace(design, matrix=design.centre(chosen))
     triangle = triangulate(basis, None)
     factor = steady(from_triangle(basis, triangle, None, pivots.active))
-    fitted = combinations(factor, backend.gram(triangle.R), sow(basis, columns, propagate=False))
+    seed = sow(basis, columns, propagate=False)
+    rough = settle(factor.root, seed, Request(None, design.eps))[0]
+    fitted = combinations(factor, backend.gram(triangle.R), seed, rough)
 
     def aliases(coefficients: Array) -> Array:
         M = stack(backend, [selector[:, :, :first], coefficients], 2)
