@@ -6,6 +6,8 @@ from .regression.ordinary import fit_in_memory
 from .regression.result import Fit
 from .regression.settings import Settings
 
+_DASK = "__dask_graph__"
+
 
 def fit(
     X: Any,
@@ -58,7 +60,7 @@ def fit(
     settings = Settings(
         intercept, weights, weight_kind, ridge, method, precise, cov_type, clusters, lags, missing
     )
-    if any(type(each).__module__.startswith("dask") for each in (X, y, weights)):
+    if hasattr(X, _DASK) or hasattr(y, _DASK) or hasattr(weights, _DASK):
         from .streaming.dask_fit import fit_dask
 
         return fit_dask(X, y, settings)

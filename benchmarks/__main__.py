@@ -7,14 +7,12 @@ from pathlib import Path
 from . import regression, solvers, streams
 from .harness import machine
 
+SOLVERS = ["gpu", "numpy", "torch_cpu", "other_shapes", "hard", "small", "memory", "gradients"]
 SUITES = {
-    suite.__name__: suite
-    for suite in (
-        solvers.gpu, solvers.numpy, solvers.torch_cpu, solvers.other_shapes, solvers.hard, solvers.small,
-        solvers.memory, solvers.gradients, regression.fit, regression.statistics, regression.estimators,
-        regression.models, streams.streaming, streams.dask,
-    )
-}  # fmt: skip
+    **{name: getattr(solvers, name) for name in SOLVERS},
+    **{name: getattr(regression, name) for name in ("fit", "statistics", "estimators", "models")},
+    **{name: getattr(streams, name) for name in ("streaming", "dask")},
+}
 
 
 def main():

@@ -57,7 +57,9 @@ def machine():
     blas = next(each for each in threadpool_info() if each["user_api"] == "blas")
     parts = [
         f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores",
-        f"{blas['internal_api']} ({blas.get('architecture')} kernels, {blas['num_threads']} threads)",
+        "{internal_api} ({architecture} kernels, {num_threads} threads)".format_map(
+            {"architecture": "default"} | blas
+        ),
     ]
     for name in ("numpy", "scipy", "torch", "cupy", "sklearn", "statsmodels", "dask"):
         if module := optional(name):
@@ -147,7 +149,7 @@ class Report:
         floor=None,
         memory=False,
     ):
-        """Our answer must match `expected`, or else the first peer's. A peer far off is left out."""
+        """We must match `expected`, or else the first peer. A peer far off is left out."""
         seconds, answer = best_time(ours, device)
         results = {name: best_time(call, device) for name, call in peers.items()}
         expected = next(iter(results.values()))[1] if expected is None else expected
@@ -185,7 +187,6 @@ class Report:
             found |= {"mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
             for name, target in (("mean", self.mean), ("worst", self.worst)):
                 if target:
-                    print(
-                        f"{name}: {found[name]:.2f}x, target {target}x: {'met' if found[name] >= target else 'MISSED'}"
-                    )
+                    verdict = "met" if found[name] >= target else "MISSED"
+                    print(f"{name}: {found[name]:.2f}x, target {target}x: {verdict}")
         return found

@@ -105,7 +105,7 @@ def test_stiff_weights(lib, rng, dtype, intercept, heavy):
     found = anysolve.fit(lib(A), lib(b), weights=lib(w), intercept=intercept)
     assert lib.host(found.rank) == 4 + intercept
     assert digits(lib.host(found.params), exact_solution(A, b, w, intercept=intercept)) >= (
-        6 if dtype != float else 10
+        6 if dtype is not float else 10
     )
 
 

@@ -155,7 +155,7 @@ def test_formulas_and_missing_values(rng, convert):
     plain = houses(rng)
     plain.iloc[3, 1], plain.iloc[5, 3], plain.iloc[7, 4] = np.nan, None, None
     frame, formula = convert(plain), "price ~ center(age) + region"
-    with pytest.raises(ValueError, match="'age' has a missing value .* at row 3"):
+    with pytest.raises(ValueError, match=r"'age' has a missing value .* at row 3"):
         anysolve.fit_formula(formula, frame)
     found = anysolve.fit_formula(formula, frame, missing="drop")
     peer = smf.ols(formula, plain.dropna(subset=["age", "region"])).fit()

@@ -107,6 +107,10 @@ class Backend:
     def eye(self, n: int, dtype: DType, columns: int | None = None) -> Array:
         return self.xp.eye(n, n if columns is None else columns, dtype=dtype, device=self.device)
 
+    @cached_property
+    def index_dtype(self) -> DType:
+        return self.arange(0).dtype
+
     def arange(self, n: int) -> Array:
         return self.xp.arange(n, device=self.device)
 
@@ -129,6 +133,11 @@ class Backend:
         """x[where] = values, in place where the library allows. Use the array returned."""
         x[where] = values
         return x
+
+    def with_first_row(self, x: Array, first: Array) -> Array:
+        """A copy of x whose first row is a figure, which may have more members than x."""
+        rest = self.xp.broadcast_to(x[:, 1:, :], (first.shape[0], x.shape[1] - 1, x.shape[2]))
+        return self.xp.concat([first, rest], axis=1)
 
     def flags(self, *conditions: Array) -> list[bool]:
         """Whether each condition holds anywhere, at the price of one host sync."""
@@ -208,9 +217,30 @@ class Backend:
         squared = self.xp.real(x * self.xp.conj(x)) if self.is_complex(x.dtype) else x * x
         return self.xp.sum(squared, axis=axis, keepdims=True)
 
+    def figure(self, x: Array) -> Array:
+        """A (B, 1, k) array, or where it has one entry perhaps a scalar, which is far cheaper.
+
+        Use figures only in arithmetic and comparisons, and `stacked` to get the array back.
+        """
+        return x
+
+    def stacked(self, figure: Array) -> Array:
+        return figure
+
+    def zero_where(self, condition: Array, figure: Array) -> Array:
+        return self.xp.where(condition, 0.0, figure)
+
+    def column_squares(self, x: Array) -> Array:
+        """`squares` of each column, as a figure."""
+        return self.squares(x)
+
     def frobenius(self, x: Array) -> Array:
-        """The squared Frobenius norm of each member, as (B, 1, 1)."""
+        """The squared Frobenius norm of each member, as a figure."""
         return self.squares(self.xp.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], 1)))
+
+    def trace(self, x: Array) -> Array:
+        """The real part of each member's trace, as a figure."""
+        return self.figure(self.sum(self.diagonal(x)))
 
     def diagonal(self, x: Array) -> Array:
         """The real part of each member's diagonal, as (B, n, 1)."""

@@ -12,6 +12,9 @@ import numpy as np
 
 from .base import Array, Backend, DType
 
+if int(cupy.__version__.partition(".")[0]) < 14:
+    raise ImportError(f"anysolve needs CuPy 14 or later, but found {cupy.__version__}. Upgrade it.")
+
 
 class CupyBackend(Backend):
     accelerated = True
@@ -45,11 +48,11 @@ class CupyBackend(Backend):
         return xp.where(xp.all(sound, axis=1, keepdims=True), L, xp.nan)
 
     def solve_triangular(self, T: Array, b: Array, *, lower: bool) -> Array:
-        count = max(len(T), len(b))
-        if count > T.shape[-1]:  # fewer launches than one call for each member
-            return super().solve_triangular(T, b, lower=lower)
-        solve = cupyx.scipy.linalg.solve_triangular
-        return cupy.stack([solve(T[i % len(T)], b[i % len(b)], lower=lower) for i in range(count)])
+        if len(T) == len(b) == 1:
+            return cupyx.scipy.linalg.solve_triangular(T[0], b[0], lower=lower)[None]
+        # The batched routine does not broadcast.
+        T, b = (self.xp.broadcast_to(x, (max(len(T), len(b)), *x.shape[1:])) for x in (T, b))
+        return cupyx.scipy.linalg.solve_triangular(T, b, lower=lower)
 
     def loops_over(self, A: Array) -> bool:
         return bool(A.shape[0] >= 8 * A.shape[2])

@@ -12,6 +12,8 @@ import scipy.sparse
 from . import threads
 from .base import Array, Backend, DType, Item, Result
 
+_FLOATS = [[np.dtype(code) for code in codes] for codes in ("fd", "FD")]
+_vecdot: Any = np.vecdot  # its type stubs lack the keywords
 _HOLDS_THE_LOCK = 500  # matmul releases the interpreter lock only for larger outputs
 
 
@@ -26,9 +28,9 @@ def _is_swarm(x: Array) -> bool:
 
 
 def _each(function: Callable[..., Array], *stacks: Array) -> Array:
-    if all(len(stack) == 1 for stack in stacks):
-        return function(*(stack[0] for stack in stacks))[None]
-    count = max(len(stack) for stack in stacks)
+    count = max(map(len, stacks))
+    if count == 1:
+        return function(*[stack[0] for stack in stacks])[None]
     return np.stack([function(*(s[i % len(s)] for s in stacks)) for i in range(count)])
 
 
@@ -62,10 +64,10 @@ class NumpyBackend(Backend):
     has_float64 = True
 
     def is_complex(self, dtype: DType) -> bool:
-        return bool(np.dtype(dtype).kind == "c")
+        return bool(dtype.kind == "c")
 
     def floating(self, *, double: bool, complex_: bool = False) -> DType:
-        return np.dtype(("FD" if complex_ else "fd")[double])
+        return _FLOATS[complex_][double]
 
     def describe(self, dtype: DType) -> tuple[str, int]:
         if dtype.kind == "f":
@@ -80,21 +82,33 @@ class NumpyBackend(Backend):
     def real(self, x: Array) -> Array:
         return x.real
 
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
+        filled = np.empty(shape, dtype)
+        filled.fill(value)
+        return filled
+
     def to_numpy(self, x: Array) -> np.ndarray:
         return np.asarray(x)
 
     def take(self, x: Array, index: Array) -> Array:
         return x[index]  # np.take would first pack the whole of a strided x
 
+    def with_first_row(self, x: Array, first: Array) -> Array:
+        x = x.repeat(len(first), axis=0) if first.ndim and len(first) > len(x) else x.copy("K")
+        x[:, :1] = first
+        return x
+
     def flags(self, *conditions: Array) -> list[bool]:
-        return [bool(np.count_nonzero(each)) for each in conditions]
+        return [bool(np.count_nonzero(each) if each.ndim else each) for each in conditions]
 
     def load(self, rows: Array, dtype: DType, shift: Array = None, ones: bool = False) -> Array:
         if not ones:
             if shift is not None:
                 return np.subtract(rows, shift, dtype=dtype)
-            packed = rows.flags.forc or rows[0].flags.forc
-            return rows.astype(dtype, copy=not (packed and rows.flags.aligned))
+            flags = rows.flags
+            return rows.astype(
+                dtype, copy=not (flags.aligned and (flags.forc or rows[0].flags.forc))
+            )
         members, count, columns = max(len(rows), len(shift)), rows.shape[1], rows.shape[2] + 1
         # Column-major suits few columns too: NumPy's inner loop then runs along the rows.
         if columns <= 24 or rows.strides[1] < rows.strides[2]:
@@ -138,11 +152,35 @@ class NumpyBackend(Backend):
     def squares(self, x: Array, axis: int = -2) -> Array:
         if axis == -2 and x.size > 4096 and x.shape[-1] > 1 and x.dtype.kind != "c":
             return np.einsum("...ij,...ij->...j", x, x)[..., None, :]
-        return np.vecdot(x, x, axis=axis, keepdims=True).real
+        return _vecdot(x, x, axis=axis, keepdims=True).real
+
+    @cache  # noqa: B019 (there is one instance, and at most 256 counts)
+    def averager(self, count: int, dtype: DType) -> Array:
+        return super().averager(count, dtype)
+
+    def figure(self, x: Array) -> Array:
+        return x[0, 0, 0] if x.ndim and x.size == 1 else x
+
+    def stacked(self, figure: Array) -> Array:
+        return figure if figure.ndim else np.array(figure, ndmin=3)
+
+    def zero_where(self, condition: Array, figure: Array) -> Array:
+        if condition.ndim:
+            return np.where(condition, 0.0, figure)
+        return np.zeros_like(figure) if condition else figure
+
+    def column_squares(self, x: Array) -> Array:
+        return np.vdot(x, x).real if x.size == x.shape[1] else self.squares(x)
+
+    def trace(self, x: Array) -> Array:
+        return x[0].trace().real if len(x) == 1 else np.einsum("bii->b", x).real[:, None, None]
 
     def frobenius(self, x: Array) -> Array:
+        if len(x) == 1:
+            flat = x.ravel("K")
+            return np.vdot(flat, flat).real
         flat = (x.mT if x.strides[1] < x.strides[2] else x).reshape(len(x), 1, -1)
-        return np.vecdot(flat, flat, keepdims=True).real
+        return _vecdot(flat, flat, keepdims=True).real
 
     def diagonal(self, x: Array) -> Array:
         return x.diagonal(0, -2, -1).real[..., None]
@@ -165,6 +203,11 @@ class NumpyBackend(Backend):
 
     def invert_upper(self, R: Array) -> Array:
         return super().invert_upper(R) if _is_swarm(R) else _each(_invert_upper, R)
+
+    def inverse_root(self, S: Array) -> Array:
+        if not _is_swarm(S):
+            return super().inverse_root(S)
+        return self.invert_upper(self.adjoint(super().cholesky(S)))  # keeps the kernels' layout
 
     def _triangle(self, A: Array) -> Array:
         return np.linalg.qr(A, mode="r") if A[0].size < 2048 else _each(_triangle, A)

@@ -1,4 +1,4 @@
-"""The `.npz` format: a JSON header and plain arrays, without pickle. `docs/saving.md` describes it."""
+"""The `.npz` format of `docs/saving.md`: a JSON header and plain arrays, without pickle."""
 
 import json
 import os
@@ -81,7 +81,7 @@ def restore(backend: Backend, x: np.ndarray) -> Array:
     if x.dtype.kind in "fc":
         double = np.finfo(x.dtype).bits > 32
         return backend.asarray(x, backend.floating(double=double, complex_=x.dtype.kind == "c"))
-    return backend.asarray(x, backend.xp.bool if x.dtype.kind == "b" else backend.arange(0).dtype)
+    return backend.asarray(x, backend.xp.bool if x.dtype.kind == "b" else backend.index_dtype)
 
 
 def save_fit(path: PathLike, state: State, model: Model) -> None:

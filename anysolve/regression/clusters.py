@@ -86,7 +86,7 @@ def numbered(backend: Backend, columns: list[Array]) -> list[tuple[Array, int]]:
     for labels in columns:
         numbers, count = _numbered(labels)
         if (source := backend_of(numbers)) is not backend:
-            numbers = backend.asarray(source.to_numpy(numbers), backend.arange(0).dtype)
+            numbers = backend.asarray(source.to_numpy(numbers), backend.index_dtype)
         groupings.append((numbers, count))
     if len(groupings) == 2:
         (first, _), (second, count) = groupings

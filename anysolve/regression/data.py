@@ -127,7 +127,7 @@ def read(
     With `lazy`, the X of a large frame may be a `ColumnStack`, which only a tall solve can read.
     """
     found_columns = found_targets = stack = None
-    if frames.is_frame(X) or frames.is_frame(y) or frames.is_frame(weights):
+    if any(map(frames.is_frame, (X, y, weights))):
         frames.check_indexes({"X": X, "y": y, "weights": weights})
         (X, found_columns), (y, found_targets) = unframe("X", X, columns), unframe("y", y, targets)
         weights = unframe("weights", weights)[0]

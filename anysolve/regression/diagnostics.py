@@ -13,7 +13,7 @@ from ..solvers.protocol import Options
 from ..solvers.small import epsilon, lengths
 from . import distributions
 from .data import Data
-from .result import Test
+from .outcomes import Test
 from .rows import Rows, arrays
 from .sandwich import saturated
 from .solving import solve

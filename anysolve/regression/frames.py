@@ -21,7 +21,7 @@ def is_frame(value: Any) -> bool:
 def wrap(value: Any, *, strict: bool = True) -> Any:
     import narwhals as nw
 
-    wrapped = nw.from_native(value, allow_series=True, pass_through=not strict)  # type: ignore[call-overload]
+    wrapped = nw.from_native(value, allow_series=True, pass_through=not strict)
     if isinstance(wrapped, nw.LazyFrame):
         raise TypeError("The data frame is lazy. Call .collect() first.")
     return wrapped
@@ -40,7 +40,9 @@ def check_indexes(named: dict[str, Any]) -> None:
     """pandas rows pair up by label, and arrays by position. Refuse where the two would differ."""
     import narwhals as nw
 
-    indexes = {k: nw.maybe_get_index(wrap(v)) for k, v in named.items() if is_frame(v)}
+    indexes: dict[str, Any] = {
+        k: nw.maybe_get_index(wrap(v)) for k, v in named.items() if is_frame(v)
+    }
     indexes = {name: index for name, index in indexes.items() if index is not None}
     for name, index in indexes.items():
         first, expected = next(iter(indexes.items()))
@@ -86,7 +88,8 @@ def select(name: str, value: Any, wanted: Sequence[str]) -> list[Any]:
     if absent := [column for column in wanted if column not in by_name]:
         raise ValueError(
             f"{name} lacks the column{'s' * (len(absent) > 1)} {', '.join(map(repr, absent))} that "
-            f"the model was fitted on. Add or rename them, or pass {name}.to_numpy() to go by position."
+            f"the model was fitted on. Add or rename them, or pass {name}.to_numpy() "
+            "to go by position."
         )
     return [by_name[column] for column in wanted]
 

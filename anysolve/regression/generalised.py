@@ -53,7 +53,8 @@ def fit_gls(X: Any, y: Any, error_cov: Any, *, intercept: bool = True) -> Fit:
             if place := first_where(backend, ~((cov > 0) & xp.isfinite(cov))):
                 raise NotPositiveDefiniteError(
                     f"error_cov is not positive definite: the variance at row {place[-2]}"
-                    f"{in_member(place[:-2])} is {float(cov[place]):g}. Pass finite, positive variances."
+                    f"{in_member(place[:-2])} is {float(cov[place]):g}. "
+                    "Pass finite, positive variances."
                 )
             data = replace(data, weights=1 / backend.cast(cov, real))
             state = solve(data, observations(data), intercept=intercept)
@@ -65,7 +66,10 @@ def fit_gls(X: Any, y: Any, error_cov: Any, *, intercept: bool = True) -> Fit:
         X, y = backend.cast(data.X, real), backend.cast(data.y, real)
         level, shift = xp.mean(y, axis=-2, keepdims=True), xp.mean(X, axis=-2, keepdims=True)
         ones = backend.full((rows, 1), 1, real)
-        centred, constant = substitute(L, y - level), substitute(L, ones)
+        whitened = substitute(
+            L, xp.concat([xp.broadcast_to(ones, (*y.shape[:-1], 1)), y - level], axis=-1)
+        )
+        constant, centred = whitened[..., :1], whitened[..., 1:]
         if intercept:  # centre before whitening, so that an offset costs no digits
             X = xp.concat([xp.broadcast_to(ones, (*X.shape[:-1], 1)), X - shift], axis=-1)
         white = replace(

@@ -70,10 +70,13 @@ def fit_local(
 
     def smooth(backend: Backend, *given: Array) -> Sequence[Array]:
         layout, real = Layout(backend, batch_shape(*given), ()), backend.floating(double=True)
-        members = [x if x is None else backend.cast(layout.members(x), real) for x in given]
+        members: list[Array] = [
+            x if x is None else backend.cast(layout.members(x), real) for x in given
+        ]
         fits = []
         for i in range(layout.count):
-            X, y, prior, points = (x if x is None else x[i % x.shape[0], ...] for x in members)
+            own: list[Array] = [x if x is None else x[i % x.shape[0], ...] for x in members]
+            X, y, prior, points = own
             one = replace(data, backend=backend, X=X, y=y, weights=prior)
             with backend.computing(X.shape[0] * points.shape[0], X.shape[1]):
                 fits.append(_smooth(one, points, float(span), intercept=intercept)[None, ...])
@@ -148,9 +151,8 @@ def _smooth(data: Data, points: Array, span: float, *, intercept: bool) -> Array
         else xp.nonzero(data.weights[:, 0] > 0)[0]
     )
     present = xp.take(present, xp.argsort(xp.take(data.X[:, 0], present)))
-    X, y, prior = (
-        x if x is None else backend.take(x, present) for x in (data.X, data.y, data.weights)
-    )
+    X, y = backend.take(data.X, present), backend.take(data.y, present)
+    prior = None if data.weights is None else backend.take(data.weights, present)
     order, total = xp.argsort(points[:, 0]), points.shape[0]
     # A power of two brings the features into range and leaves ties in distance exact.
     spread = lengths(backend, X - xp.mean(X, axis=0)) / math.sqrt(X.shape[0])

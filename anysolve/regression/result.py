@@ -3,29 +3,24 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..backends import Array, Backend, backend_of, eager
+from ..backends import Array
 from ..errors import InferenceError
 from ..solvers import inputs
 from ..solvers.api import lstsq
 from ..solvers.building_blocks import require_finite
-from ..solvers.layout import per_member, per_target
-from ..solvers.products import multiply
 from . import archive
-from .collinearity import parameter_names
-from .data import Data, read, unframe
+from . import summary as tables
+from .diagnostics import Diagnostics
 from .inference import Inference
-from .state import Model, State
+from .outcomes import Contrast, Test
+from .predictor import Predictor
+from .rendering import Summary, Table
 from .weighting import modelled_variance
-
-if TYPE_CHECKING:
-    from .diagnostics import Diagnostics
-    from .summary import Summary, Table
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -43,39 +38,6 @@ _MEANINGLESS = {
 _MEANINGLESS["bisquare"] = _MEANINGLESS["huber"]
 
 
-class Encoder(Protocol):
-    """Turns a formula fit's frames into its columns."""
-
-    formula: str
-    has_weights: bool
-
-    def features(self, frame: Any) -> Any: ...
-
-    def targets(self, frame: Any) -> Any: ...
-
-    def weights(self, frame: Any, given: Any) -> Any: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Test:
-    """A test's statistic and p-value, for each batch member and target."""
-
-    statistic: Array
-    pvalue: Array
-
-    __test__ = False  # not for pytest to collect
-
-
-@dataclass(frozen=True, eq=False)
-class Contrast:
-    """A linear combination of the parameters, with its t test against zero."""
-
-    estimate: Array
-    stderr: Array
-    statistic: Array
-    pvalue: Array
-
-
 def _inferential(
     method: Callable[Concatenate["Fit", Arguments], Result],
 ) -> Callable[Concatenate["Fit", Arguments], Result]:
@@ -90,7 +52,7 @@ def _inferential(
     return guarded
 
 
-class Fit:
+class Fit(Predictor):
     """A fitted linear model. It holds no reference to its data.
 
     Results are in the input's library and on its device. `params`, `coef`, `intercept` and
@@ -98,201 +60,9 @@ class Fit:
     says why. What has no meaning for the model raises `InferenceError`.
     """
 
-    def __init__(self, state: State, model: Model, encoder: Encoder | None = None) -> None:
-        self._state, self._model, self._encoder = state, model, encoder
-
-    def __repr__(self) -> str:
-        return f"<Fit: {self._model.kind}, params of shape {tuple(self.params.shape)}>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_state", "_model", "_encoder")}
-
-    @property
-    def _backend(self) -> Backend:
-        return backend_of(self._state.params)
-
     @cached_property
     def _inference(self) -> Inference:
         return Inference(self._state, self._model)
-
-    # From the state's shapes and dtypes to the caller's
-
-    def _unstacked(self, x: Array) -> Array:
-        backend, params = self._backend, self._state.params
-        if backend.describe(x.dtype)[0] == "real":
-            x = backend.cast(x, backend.real(params[..., :0]).dtype)
-        batch = np.broadcast_shapes(tuple(params.shape[:-2]), tuple(x.shape[:-2]))
-        if tuple(x.shape[:-2]) != batch or x.shape[-1] != params.shape[-1]:
-            x = backend.xp.broadcast_to(x, (*batch, x.shape[-2], params.shape[-1]))
-        return x[..., 0].mT if self._model.stacked else x
-
-    def _by_row(self, x: Array) -> Array:
-        """(..., rows, k), or (..., rows) for vector targets."""
-        x = self._unstacked(x)
-        return x[..., 0] if self._model.vector else x
-
-    def _by_target(self, x: Array) -> Array:
-        return per_target(self._unstacked(x), vector=self._model.vector)
-
-    def _by_member(self, x: Array) -> Array:
-        if self._model.stacked:
-            x = self._unstacked(x)
-            return per_member(x[..., :1], x)
-        return per_member(x, self._state.params)
-
-    def _count(self, x: Array) -> Array:
-        backend = self._backend
-        whole = self._model.weight_kind != "frequency"
-        return self._by_member(backend.cast(x, self._state.rank.dtype) if whole else x)
-
-    def _interval(self, centre: Array, half: Array) -> Array:
-        centre = self._backend.cast(centre, half.dtype)
-        return self._backend.xp.stack(
-            [self._by_row(centre - half), self._by_row(centre + half)], axis=-1
-        )
-
-    # Coefficients
-
-    @property
-    def params(self) -> Array:
-        """The intercept, if there is one, and then `coef`."""
-        params = self._state.params
-        params = params[..., 0].mT if self._model.stacked else params
-        return params[..., 0] if self._model.vector else params
-
-    @property
-    def coef(self) -> Array:
-        """(..., n) or (..., n, k)."""
-        return self._by_row(self._state.params[..., int(self._model.intercept) :, :])
-
-    @property
-    def intercept(self) -> Array:
-        """(...) or (..., k); zero for a fit without one."""
-        params = self._state.params
-        if self._model.intercept:
-            return self._by_target(params[..., :1, :])
-        with self._backend.computing():
-            return self._by_target(self._backend.zeros((1, 1), params.dtype))
-
-    @property
-    def names(self) -> list[str]:
-        """One for each of `params`."""
-        count = self._state.params.shape[-2]
-        return parameter_names(self._model.columns, count, intercept=self._model.intercept)
-
-    @property
-    def rank(self) -> Array:
-        """Of the design, counting the intercept."""
-        return self._by_member(self._state.rank)
-
-    @property
-    def ridge(self) -> Array:
-        """The penalty that was given, or chosen."""
-        state = self._state
-        with self._backend.computing():
-            ridge = self._backend.xp.zeros_like(state.nobs) if state.ridge is None else state.ridge
-            return self._by_target(ridge) if self._model.stacked else self._by_member(ridge)
-
-    @property
-    def nobs(self) -> Array:
-        """The rows of nonzero weight, or the sum of frequency weights."""
-        with self._backend.computing():
-            return self._count(self._state.nobs)
-
-    # New data
-
-    def _check_width(self, X: Array) -> None:
-        if X.shape[-1] != (width := self._state.params.shape[-2] - self._model.intercept):
-            raise ValueError(
-                f"X has {X.shape[-1]} columns but the model was fitted on {width}. "
-                "Pass the same features, without a column for the intercept."
-            )
-
-    def _features(self, X: Any) -> tuple[Array, inputs.Precision]:
-        """(..., m, n) features on the fit's device, and the precision of their predictions."""
-        model, params = self._model, self._state.params
-        X = unframe("X", X if self._encoder is None else self._encoder.features(X), model.columns)[
-            0
-        ]
-        _, precision, (_, X) = inputs.gather({"the fit": params, "X": X})
-        width = params.shape[-2] - model.intercept
-        if X.ndim < 2:
-            X = self._backend.xp.reshape(X, (-1, 1) if width == 1 else (1, -1))
-        self._check_width(X)
-        X = X[..., None, :, :] if model.stacked else X
-        inputs.check_batches({"the fit": params, "X": X})
-        return X, precision
-
-    def _data(self, X: Any, y: Any, weights: Any = None) -> Data:
-        """Rows to judge the fit on, read and dropped as its own were."""
-        model = self._model
-        if self._encoder is not None:
-            y = self._encoder.targets(X) if y is None else y
-            X, weights = self._encoder.features(X), self._encoder.weights(X, weights)
-        elif y is None:
-            raise TypeError("y is missing. Only a formula fit finds it in the frame.")
-        data = read(
-            X,
-            y,
-            weights,
-            columns=model.columns,
-            targets=None if model.vector else model.targets,
-            like=self._state.params,
-        )
-        self._check_width(data.X)
-        k = self._unstacked(self._state.params).shape[-1]
-        if data.y.shape[-1] != k:
-            raise ValueError(f"y has {data.y.shape[-1]} targets but the model was fitted on {k}.")
-        data = data.detached()
-        data = data.complete_rows() if model.missing == "drop" else data
-        return data.stacked() if model.stacked else data
-
-    def _predicted(self, X: Array, dtype: Any) -> Array:
-        backend, state = self._backend, self._state
-        if not self._model.intercept:
-            return multiply(backend, X, state.params, dtype)
-        # Measure from the data's centre, where offset and intercept do not cancel. The term in
-        # brackets is zero, and carries the intercept's gradient.
-        shift, slopes = backend.cast(state.shift[..., 1:], dtype), state.params[..., 1:, :]
-        rounding = multiply(backend, shift - state.shift[..., 1:], backend.detach(slopes), dtype)
-        at_shift = state.params[..., :1, :] + multiply(backend, shift, slopes, dtype)
-        level = backend.cast(state.level, dtype) + rounding + (at_shift - backend.detach(at_shift))
-        return multiply(backend, X, slopes, dtype, shift) + level
-
-    @eager
-    def predict(self, X: Any) -> Array:
-        """The fitted values for new rows, (..., m) or (..., m, k). A row with a NaN gives NaN.
-
-        A frame's columns are matched by name. A 1-D `X` is one row, unless there is one feature.
-        """
-        with self._backend.computing():
-            X, precision = self._features(X)
-            predicted = self._predicted(X, precision.dtype(self._backend))
-            predicted = predicted[..., 0].mT if self._model.stacked else predicted
-            return predicted[..., 0] if self._model.vector else predicted
-
-    def score(self, X: Any, y: Any = None) -> Array:
-        """scikit-learn's R² on these rows: about their own mean, and averaged over the targets."""
-        backend, xp = self._backend, self._backend.xp
-        with backend.computing():
-            data = self._data(X, y)
-            dtype = backend.floating(double=True, complex_=data.precision.complex_)
-            y = backend.cast(data.y, dtype)
-            misses = y - backend.detach(self._predicted(data.X, dtype))
-            present = backend.full((y.shape[-2], 1), 1, xp.bool)
-            present = present if data.incomplete is None else ~data.incomplete
-            if self._model.missing != "propagate":
-                data.require_finite()
-            count = xp.sum(backend.cast(present, backend.real(y).dtype), axis=-2, keepdims=True)
-            for _ in range(2):  # the second pass takes a constant target to exactly zero
-                y = xp.where(present, y, 0.0)
-                y = y - xp.sum(y, axis=-2, keepdims=True) / count
-            rss, total = (backend.squares(xp.where(present, each, 0.0)) for each in (misses, y))
-            r2 = xp.where(total == 0, backend.cast(rss == 0, rss.dtype), 1 - rss / total)
-            r2 = xp.mean(self._unstacked(r2), axis=-1, keepdims=True)
-            return per_member(r2, r2)
-
-    # Inference
 
     def _refusal(self, statistic: str) -> str | None:
         """Why this statistic has no meaning here, or None if it has one."""
@@ -407,7 +177,7 @@ class Fit:
     def predict_interval(self, X: Any, *, level: float = 0.95, kind: str = "prediction") -> Array:
         """Intervals for new rows, with low and high along a last axis.
 
-        `kind="confidence"` covers the mean; `"prediction"` covers a new observation of weight 1.
+        "confidence" covers the mean; "prediction" covers a new observation of weight 1.
         """
         inputs.one_of("kind", kind, ("prediction", "confidence"))
         backend, xp, inference = self._backend, self._backend.xp, self._inference
@@ -430,9 +200,10 @@ class Fit:
         rows = inputs.small_parameter(self._backend, name, given)
         count = self._state.params.shape[-2]
         if rows.ndim not in (1, 2) or rows.shape[-1] != count or math.prod(rows.shape) == 0:
+            note = " (the intercept comes first)" if self._model.intercept else ""
             raise ValueError(
                 f"{name} has shape {tuple(rows.shape)}, but needs {count} entries a row, one for "
-                f"each of params{' (the intercept comes first)' if self._model.intercept else ''}."
+                f"each of params{note}."
             )
         matrix = self._backend.cast(self._backend.detach(rows), self._inference.dtype)
         matrix = matrix[None, :] if rows.ndim == 1 else matrix
@@ -450,7 +221,7 @@ class Fit:
 
     @_inferential
     def wald_test(self, R: Any, q: Any = None) -> Test:
-        """The joint F test of ``R @ params = q``, where `q` has one entry a row and defaults to zero."""
+        """The joint F test of ``R @ params = q``, where `q` has one entry a row, by default 0."""
         backend, rows = self._backend, self._combinations("R", R)[0]
         count = rows.shape[0]
         if lstsq(backend.to_numpy(rows).T, np.zeros(rows.shape[1])).rank < count:
@@ -468,28 +239,20 @@ class Fit:
     # Reports
 
     @_inferential
-    def anova(self) -> "Table":
+    def anova(self) -> Table:
         """The analysis of variance (regression, residual, total), as a dict of NumPy columns."""
-        from .summary import anova
+        return tables.anova(self)
 
-        return anova(self)
-
-    def table(self, level: float = 0.95) -> "Table":
+    def table(self, level: float = 0.95) -> Table:
         """The coefficient table, as a dict of NumPy columns ready for a data frame."""
-        from .summary import coefficients
+        return tables.coefficients(self, level)
 
-        return coefficients(self, level)
-
-    def summary(self) -> "Summary":
+    def summary(self) -> Summary:
         """The regression table. It prints as text, and renders as HTML in a notebook."""
-        from .summary import summarise
+        return tables.summarise(self)
 
-        return summarise(self)
-
-    def diagnose(self, X: Any, y: Any = None, *, weights: Any = None) -> "Diagnostics":
-        """Residuals, leverage and influence of the rows that were fitted. Pass their weights too."""
-        from .diagnostics import Diagnostics
-
+    def diagnose(self, X: Any, y: Any = None, *, weights: Any = None) -> Diagnostics:
+        """Residuals, leverage and influence of the rows fitted. Pass their weights too."""
         with self._backend.computing():
             return Diagnostics(self, X, y, weights)
 

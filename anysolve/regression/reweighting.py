@@ -75,7 +75,7 @@ class Reweighted:
             )
         ordered = xp.sort(xp.where(self.prior > 0, sizes, xp.inf), axis=-2, stable=False)
         count = xp.count_nonzero(xp.isfinite(ordered), axis=-2, keepdims=True)
-        count = backend.cast(count, backend.arange(0).dtype)
+        count = backend.cast(count, backend.index_dtype)
         low, high = (
             xp.take_along_axis(ordered, i, axis=-2) for i in ((count - 1) // 2, count // 2)
         )
@@ -92,7 +92,7 @@ class Reweighted:
     def iterate(
         self, state: State, weigh: Callable[[Array], tuple[Array, Array]]
     ) -> tuple[State, Array]:
-        """Reweigh until the residuals settle. `weigh` gives the weights, and the residuals' scale."""
+        """Reweigh until the residuals settle. `weigh` gives the weights and a scale."""
         backend, xp = self.backend, self.xp
         eps = epsilon(backend, self.data.precision.real_dtype(backend))
         tolerance = 1e-8 if eps < 1e-10 else 1e-6 if backend.has_float64 else 1e-4
@@ -105,7 +105,8 @@ class Reweighted:
             moving = (
                 xp.sqrt(backend.squares(residuals - previous) / count) > tolerance * scale + noise
             )
-            if (place := first_where(backend, moving)) is None:
+            place = first_where(backend, moving) or ()
+            if not place:
                 return state, residuals
         raise ConvergenceError(
             f"The {self.model.kind} fit{in_member(place[:-2])} did not settle in {MOST_ITERATIONS} "

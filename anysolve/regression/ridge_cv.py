@@ -1,7 +1,6 @@
 """Choose a ridge by exact leave-one-out error, from one decomposition for the whole path."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..backends import Array, Backend, eager
@@ -39,7 +38,7 @@ def _divided(backend: Backend, residuals: Array, room: Array) -> Array:
 def _tall(design: Design, targets: Columns, ridges: Array, *, keep: bool) -> Array:
     """r / (1 - h), a block of rows at a time."""
     backend, xp, first = design.backend, design.backend.xp, int(design.intercept)
-    design = replace(design, matrix=design.centre(design.matrix))
+    design = design.centred()
     targets = design.centre(targets)
     (R, projected, _), _ = condense(design, targets)
     # Below the intercept's row, R is the factor of the centred columns. With the longest of them
@@ -102,10 +101,11 @@ def check_ridges(backend: Backend, ridges: Any, name: str = "ridges") -> Array:
 
 
 def leave_one_out(data: Data, ridges: Array, *, intercept: bool, keep: bool = False) -> Array:
-    """Weighted sums of squared leave-one-out residuals, (..., 1, k, L), or with `keep` each row's."""
+    """Weighted sums of squared leave-one-out residuals, (..., 1, k, L); with `keep`, each one."""
     if data.X.shape[-2] < 2 or data.X.shape[-1] == 0:
         raise ValueError(
-            f"X has shape {tuple(data.X.shape)}, but choosing a ridge needs a feature and more than 1 sample."
+            f"X has shape {tuple(data.X.shape)}, but choosing a ridge needs a feature and "
+            "more than 1 sample."
         )
 
     def measure(

@@ -19,18 +19,19 @@ def observations(data: Data, weight_kind: str = "precision") -> dict[str, Array]
     backend, xp = data.backend, data.backend.xp
     real = backend.floating(double=True)
 
-    def count(mask: Array) -> Array:
-        return backend.cast(xp.count_nonzero(mask, axis=-2, keepdims=True), real)
-
     if data.weights is None:
         return {"nobs": backend.full((1, 1), data.X.shape[-2], real)}
-    fields = {} if data.incomplete is None else {"dropped": count(data.incomplete)}
+    fields = (
+        {}
+        if data.incomplete is None
+        else {"dropped": backend.sum(backend.cast(data.incomplete, real))}
+    )
     weights = backend.cast(backend.detach(data.weights), real)
     if weight_kind == "frequency":
-        return fields | {"nobs": xp.sum(weights, axis=-2, keepdims=True)}
-    present = weights > 0
-    logs = xp.sum(xp.log(xp.where(present, weights, 1.0)), axis=-2, keepdims=True)
-    return fields | {"nobs": count(present), "log_weights": logs}
+        return fields | {"nobs": backend.sum(weights)}
+    absent = backend.cast(weights == 0, real)
+    logs = backend.sum(xp.log(weights + absent))
+    return fields | {"nobs": weights.shape[-2] - backend.sum(absent), "log_weights": logs}
 
 
 def solve(

@@ -1,22 +1,20 @@
-"""Tables of a fit, as columns, text and HTML. Only small results come to the host."""
+"""What goes into a fit's tables. Only small results come to the host."""
 
-import html
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..backends import NUMPY, Array
 from . import distributions
 from .collinearity import listed
+from .rendering import Grid, Summary, Table, number, probability
 
 if TYPE_CHECKING:
     from .result import Fit
 
 _MOST_SHOWN = 3
-_MOST_ROWS = 60
 _TITLES = {
     "least squares": "Linear regression",
     "gls": "Generalised least squares",
@@ -26,87 +24,6 @@ _TITLES = {
     "expectile": "Expectile regression",
 }
 _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
-
-
-def _number(value: Any, digits: int = 6) -> str:
-    if isinstance(value, str):
-        return value
-    return "NaN" if np.isnan(value) else f"{value:.{digits}g}"
-
-
-def _probability(p: float) -> str:
-    return "<2e-16" if p < 2e-16 else _number(p, 3)
-
-
-@dataclass
-class _Grid:
-    """Rows of cells. The first row is the header, and the first column holds labels."""
-
-    rows: list[list[str]]
-
-    def shortened(self) -> list[list[str]]:
-        if len(self.rows) <= _MOST_ROWS + 1:
-            return self.rows
-        rest = [f"({len(self.rows) - 1 - _MOST_ROWS} more)"] + [""] * (len(self.rows[0]) - 1)
-        return [*self.rows[: _MOST_ROWS + 1], rest]
-
-    def text(self) -> str:
-        rows = self.shortened()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        left = [j == 0 or not title for j, title in enumerate(rows[0])]
-        lines = (
-            "  ".join(
-                c.ljust(w) if flush else c.rjust(w)
-                for c, w, flush in zip(row, widths, left, strict=True)
-            )
-            for row in rows
-        )
-        return "\n".join(line.rstrip() for line in lines)
-
-    def html(self) -> str:
-        def line(cells: list[str], tag: str) -> str:
-            return (
-                "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-            )
-
-        header, *body = self.shortened()
-        rows = "".join(line(row, "td") for row in body)
-        return f"<table><thead>{line(header, 'th')}</thead><tbody>{rows}</tbody></table>"
-
-
-class Table(dict[str, np.ndarray]):
-    """A dict of equally long NumPy columns, which prints as a table."""
-
-    def _grid(self) -> _Grid:
-        count = len(next(iter(self.values())))
-        shown = [
-            [_number(column[i]) for column in self.values()] for i in range(min(count, _MOST_ROWS))
-        ]
-        return _Grid(
-            [list(self), *shown, *[shown[-1]] * (count - len(shown))] if shown else [list(self)]
-        )
-
-    def __repr__(self) -> str:
-        return self._grid().text()
-
-    def _repr_html_(self) -> str:
-        return self._grid().html()
-
-
-@dataclass(repr=False)
-class Summary:
-    """Lines of text and tables, from `Fit.summary`."""
-
-    parts: list[str | _Grid] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        return "\n".join(part if isinstance(part, str) else part.text() for part in self.parts)
-
-    def _repr_html_(self) -> str:
-        shown = (
-            f"<p>{html.escape(p)}</p>" if isinstance(p, str) else p.html() for p in self.parts if p
-        )
-        return f"<div>{''.join(shown)}</div>"
 
 
 def _on_host(fit: "Fit", x: Array) -> np.ndarray:
@@ -183,14 +100,14 @@ class _Figures:
         return f"{whole:.0f}" if abs(self(x) - whole) < 1e-6 * max(whole, 1) else f"{self(x):g}"
 
 
-def _coefficient_grid(fit: "Fit", at: _Figures) -> _Grid:
+def _coefficient_grid(fit: "Fit", at: _Figures) -> Grid:
     inference = fit._inference
     estimates = at.column(inference.params)
     if fit._refusal("stderr") is not None:
-        return _Grid(
+        return Grid(
             [
                 ["", "Estimate"],
-                *([n, _number(e)] for n, e in zip(fit.names, estimates, strict=True)),
+                *([n, number(e)] for n, e in zip(fit.names, estimates, strict=True)),
             ]
         )
     errors = at.column(inference.stderr)
@@ -199,8 +116,8 @@ def _coefficient_grid(fit: "Fit", at: _Figures) -> _Grid:
     rows = [["", "Estimate", "Std. Error", "t value", "Pr(>|t|)", ""]]
     for name, *figures, chance in zip(fit.names, estimates, errors, t, p, strict=True):
         stars = next((mark for bound, mark in _STARS if chance < bound), "")
-        rows.append([name, *map(_number, figures, (6, 6, 4)), _probability(chance), stars])
-    return _Grid(rows)
+        rows.append([name, *map(number, figures, (6, 6, 4)), probability(chance), stars])
+    return Grid(rows)
 
 
 def _goodness(fit: "Fit", at: _Figures) -> list[str]:
@@ -208,15 +125,15 @@ def _goodness(fit: "Fit", at: _Figures) -> list[str]:
     if fit._refusal("sigma") is None:
         label = "Residual standard error" if fit._state.scale is None else "Scale (MAD)"
         df = at.count(inference.df_resid)
-        lines.append(f"{label}: {_number(at(inference.sigma), 4)} on {df} degrees of freedom")
+        lines.append(f"{label}: {number(at(inference.sigma), 4)} on {df} degrees of freedom")
     if fit._refusal("r2") is None:
-        r2, adjusted = _number(at(inference.r2), 4), _number(at(inference.r2_adj), 4)
+        r2, adjusted = number(at(inference.r2), 4), number(at(inference.r2_adj), 4)
         uncentred = "" if at(inference.centred) else " (uncentred: the model has no intercept)"
         lines.append(f"R-squared: {r2}, adjusted R-squared: {adjusted}{uncentred}")
     if fit._refusal("fvalue") is None and at(inference.df_model) > 0:
         f, p = map(at, inference.overall_f)
-        df = f"{at.count(inference.df_model)} and {_number(at(inference.df_test), 12)}"
-        lines.append(f"F-statistic: {_number(f, 4)} on {df} DF, p-value: {_probability(p)}")
+        df = f"{at.count(inference.df_model)} and {number(at(inference.df_test), 12)}"
+        lines.append(f"F-statistic: {number(f, 4)} on {df} DF, p-value: {probability(p)}")
     return lines
 
 
@@ -231,8 +148,9 @@ def _caveats(fit: "Fit", at: _Figures) -> list[str]:
     unexplained = np.isnan(at.column(inference.stderr))
     if inference.estimable is not None and not (estimable := at.column(inference.estimable)).all():
         notes.append(
-            f"Collinear columns (rank {at(state.rank):.0f} of {names.size}), whose coefficients are "
-            f"the minimum-norm choice and cannot be estimated: {listed(names[~estimable].tolist())}."
+            f"Collinear columns (rank {at(state.rank):.0f} of {names.size}), whose coefficients "
+            "are the minimum-norm choice and cannot be estimated: "
+            f"{listed(names[~estimable].tolist())}."
         )
         unexplained &= estimable
     if at(inference.df_resid) <= 0:

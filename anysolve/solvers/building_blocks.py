@@ -1,9 +1,11 @@
 """QR, Cholesky and triangular solves, with the same checks and errors on every back end."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from ..backends import Array, Backend, DType, backend_of, eager
+from ..backends import ALL, Array, Backend, DType, backend_of, eager
 from ..errors import NotPositiveDefiniteError, SingularMatrixError
 from . import inputs
 from .diagnosis import first_where, in_member, refuse_nonfinite
@@ -53,6 +55,37 @@ def qr(A: Any) -> tuple[Array, Array]:
         return layout.restore_members(Q), layout.restore_members(R)
 
 
+def _require_hermitian(backend: Backend, S: Array, *, name: str, tolerance: float) -> None:
+    xp, n = backend.xp, S.shape[-1]
+    sizes = xp.sqrt(xp.abs(backend.diagonal(S)) * tolerance)
+
+    def differs(rows: slice, columns: slice) -> Array:
+        gap = xp.abs(S[..., rows, columns] - backend.adjoint(S[..., columns, rows]))
+        return ~(gap <= sizes[..., rows, :] * sizes[..., columns, :].mT)
+
+    def any_differs(pairs: Sequence[tuple[slice, slice]]) -> bool:
+        return any(
+            backend.flags(S[..., i, j] != backend.adjoint(S[..., j, i]))[0]
+            and backend.flags(differs(i, j))[0]
+            for i, j in pairs
+        )
+
+    # A transposed read is slow unless it goes a tile at a time.
+    side = max(n, 1) if backend.accelerated else 256
+    tiles = [slice(low, min(low + side, n)) for low in range(0, n, side)]
+    pairs = [(rows, columns) for i, rows in enumerate(tiles) for columns in tiles[: i + 1]]
+    with backend.computing(math.prod(S.shape), side):
+        asymmetric = any(backend.share(any_differs, pairs))
+    if asymmetric or backend.flags(~xp.isfinite(sizes))[0]:
+        refuse_nonfinite(backend, name, S, _REMEDY)
+        *batch, row, column = first_where(backend, differs(ALL, ALL)) or ()
+        raise NotPositiveDefiniteError(
+            f"{name} is not symmetric (Hermitian) at row {row}, column {column}"
+            f"{in_member(batch)}, so it is not positive definite. Pass the whole matrix, "
+            f"or ({name} + {name}.T) / 2 if the difference is only rounding."
+        )
+
+
 def checked_cholesky(name: str, S: Array, dtype: DType) -> Array:
     """The lower factor of a (..., n, n) array, or an error that names it."""
     backend = backend_of(S)
@@ -62,43 +95,22 @@ def checked_cholesky(name: str, S: Array, dtype: DType) -> Array:
     tolerance = 1e-6 if kind == "exact" or bits > 32 else 1e-4
     S = backend.cast(S, dtype)
 
-    def hermitian(backend: Backend, S: Array) -> None:
-        xp, n = backend.xp, S.shape[-1]
-        sizes = xp.sqrt(xp.abs(backend.diagonal(S)) * tolerance)
-
-        def differs(rows: slice, columns: slice) -> Array:
-            gap = xp.abs(S[..., rows, columns] - backend.adjoint(S[..., columns, rows]))
-            return ~(gap <= sizes[..., rows, :] * sizes[..., columns, :].mT)
-
-        # A transposed read is slow unless it goes a tile at a time.
-        side = max(n, 1) if backend.accelerated else 256
-        tiles = [slice(low, min(low + side, n)) for low in range(0, n, side)]
-        pairs = [(rows, columns) for i, rows in enumerate(tiles) for columns in tiles[: i + 1]]
-        if any(backend.share(lambda some: any(backend.flags(differs(*p))[0] for p in some), pairs)):
-            refuse_nonfinite(backend, name, S, _REMEDY)
-            *batch, row, column = first_where(backend, differs(slice(None), slice(None))) or ()
-            raise NotPositiveDefiniteError(
-                f"{name} is not symmetric (Hermitian) at row {row}, column {column}"
-                f"{in_member(batch)}, so it is not positive definite. Pass the whole matrix, "
-                f"or ({name} + {name}.T) / 2 if the difference is only rounding."
-            )
-        refuse_nonfinite(backend, name, sizes, _REMEDY, vector=True)
-
-    def factored(backend: Backend, L: Array) -> None:
+    def factored(backend: Backend, L: Array, S: Array) -> None:
         place = first_where(backend, ~(backend.diagonal(L) > 0))
         if place is not None:
+            refuse_nonfinite(backend, name, S, _REMEDY)
             raise NotPositiveDefiniteError(
                 f"{name}{in_member(place[:-2])} is not positive definite. Add a small multiple of "
                 "the identity, or use lstsq, which handles any rank."
             )
 
-    evaluate(hermitian, S)
+    evaluate(partial(_require_hermitian, name=name, tolerance=tolerance), S)
     if math.prod(S.shape) == 0:
         return S
     layout = Layout(backend, batch_shape(S), ())
     with backend.computing():
         L = layout.restore_members(backend.cholesky(layout.members(S)))
-    evaluate(factored, L)
+    evaluate(factored, L, S)
     return L
 
 
@@ -136,7 +148,7 @@ def _checked_solve(name: str, T: Any, b: Any, *, lower: bool, twice: bool) -> Ar
     named = {name: T, "b": None if b is ... else b}
     backend, precision, (T, b) = inputs.gather(named, optional=("b",) if b is ... else ())
     _square(name, T)
-    xp, dtype = backend.xp, precision.dtype(backend)
+    dtype = precision.dtype(backend)
 
     def solvable(backend: Backend, T: Array, b: Array) -> None:
         refuse_nonfinite(backend, name, (backend.xp.tril if lower else backend.xp.triu)(T), _REMEDY)

@@ -9,7 +9,7 @@ from .tall import TallFactor, column_lengths, tall_factor, with_root
 
 def _pooled_sums(design: Design, targets: Columns) -> Sums:
     """Every member's sums as one product: the weights times each row's own outer product."""
-    backend, xp, block, n = design.backend, design.backend.xp, design.whole(), design.columns
+    xp, block, n = design.backend.xp, design.whole(), design.columns
     matrix, values = block.matrix()[0, ...], block.read(targets)[0, ...]
     both = xp.concat([matrix, values], axis=1)
     pairs = [matrix[:, j : j + 1] * both for j in range(n)]
@@ -51,11 +51,11 @@ def from_gram(
     design: Design, gram: Array, seed: Seed | None, dtype: DType, keep: Array = None
 ) -> TallFactor:
     """Factor a Gram matrix whose products were taken in `dtype`. A failure holds NaN."""
-    backend, xp = design.backend, design.backend.xp
+    backend = design.backend
     squares, gram = backend.diagonal(gram), penalised(design, gram)
     lengths = column_lengths(design, squares)
     lengths = lengths if keep is None else or_one(backend, lengths)
-    top = xp.sqrt(largest_eigenvalue(backend, gram / (lengths * lengths.mT)))
+    top = largest_eigenvalue(backend, gram / (lengths * lengths.mT)) ** 0.5
     noise = top * (epsilon(backend, dtype) * backend.run_length**0.5 / 11)
     root = inverse_root(backend, gram, keep)
     factor = tall_factor(design, root, squares, top, "cholesky", noise)

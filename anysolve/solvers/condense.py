@@ -42,4 +42,4 @@ def _by_cholesky(design: Design, targets: Columns) -> Sums | None:
     if backend.flags(coarse | (noisy & (magnified > 16)))[0]:
         second = cholesky.preconditioned_gram(design, factor.root.matrix)
         R = backend.adjoint(backend.cholesky(second)) @ R
-    return R, R @ solution.x, solution.rss
+    return R, R @ solution.x, backend.stacked(solution.rss)

@@ -31,8 +31,8 @@ class Rule:
         self.x = outputs[0]
         self.dtype: DType = self.x.dtype
         real = backend.real(self.x).dtype
-        self.weights = None if weights is None else backend.cast(weights, real)
-        self.ridge = None if ridge is None else backend.cast(ridge, real)
+        self.weights: Array = None if weights is None else backend.cast(weights, real)
+        self.ridge: Array = None if ridge is None else backend.cast(ridge, real)
         b = None if b is None else backend.cast(b, self.dtype)
         if weights is not None:  # an absent row may hold NaN, which a zero would not cancel
             self.A = self._finite_where_absent(self.A)

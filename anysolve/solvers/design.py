@@ -6,7 +6,7 @@ cast, scaled, shifted and weighted one at a time, so the matrix is never copied.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import pairwise
 from typing import Any
@@ -32,12 +32,13 @@ class Columns:
 
     @property
     def width(self) -> int:
-        return int(self.data.shape[2])
+        return self.data.shape[2]
 
     @property
     def count(self) -> int:
-        parts = (self.data if self.members is None else self.members, self.scale, self.shift)
-        return max([int(part.shape[0]) for part in parts if part is not None])
+        count = (self.data if self.members is None else self.members).shape[0]
+        count = count if self.scale is None else max(count, self.scale.shape[0])
+        return count if self.shift is None else max(count, self.shift.shape[0])
 
     def subset(self, backend: Backend, index: Array) -> "Columns":
         members = None
@@ -74,21 +75,17 @@ class Design:
     #: The members share their columns, their targets and the shifts of both. Only weights differ.
     pooled: bool = False
 
-    @property
-    def rows(self) -> int:
-        return int(self.matrix.data.shape[1])
+    rows: int = field(init=False)
+    #: Counting the intercept.
+    columns: int = field(init=False)
+    eps: float = field(init=False)
+    real_dtype: DType = field(init=False)
 
-    @property
-    def columns(self) -> int:
-        return self.matrix.width + self.intercept
-
-    @property
-    def eps(self) -> float:
-        return epsilon(self.backend, self.dtype)
-
-    @property
-    def real_dtype(self) -> DType:
-        return self.backend.floating(double=True)
+    def __post_init__(self) -> None:
+        _, self.rows, width = self.matrix.data.shape
+        self.columns = width + self.intercept
+        self.eps = epsilon(self.backend, self.dtype)
+        self.real_dtype = self.backend.floating(double=True)
 
     def subset(self, backend: Backend, index: Array) -> "Design":
         chosen: Design = subset_fields(backend, self, index, count=int(index.shape[0]))
@@ -97,6 +94,10 @@ class Design:
     @property
     def weighted(self) -> bool:
         return self.weights is not None or self.plain is not None
+
+    def centred(self) -> "Design":
+        """With its columns shifted; see `centre`."""
+        return replace(self, matrix=self.centre(self.matrix))
 
     def unweighted(self) -> "Design":
         """The same rows, each with weight 1, or 0 if it is absent."""
@@ -128,9 +129,9 @@ class Design:
         """
         backend, total = self.backend, self.rows
         count = self.count if count is None else count
-        copies = self.intercept + 2 * (self.weights is not None)
-        copies += self.matrix.data.dtype != self.dtype
-        scratch += self.columns * copies if backend.accelerated else 0
+        if backend.accelerated:
+            copies = self.intercept + 2 * (self.weights is not None)
+            scratch += self.columns * (copies + (self.matrix.data.dtype != self.dtype))
         height = max(backend.block_rows(count * total, self.columns, scratch), least_rows)
         if count * total <= height:
             return step(Block(self, None, None))
@@ -172,6 +173,8 @@ class Design:
 
     def differing(self, *others: Columns | None) -> int:
         """How many members differ in their rows, as opposed to their ridge."""
+        if self.count == 1:
+            return 1
         return max(
             [c.count for c in (self.matrix, self.weights, self.constant, *others) if c is not None]
         )
@@ -218,9 +221,9 @@ class Design:
         """Working coefficients, with the intercept taken back to the origin."""
         if not self.intercept:
             return x
-        slopes = x[:, 1:, :]
-        first = x[:, :1, :] - self.matrix.shift @ slopes
-        return self.with_intercept(first if level is None else first + level, slopes)
+        slopes, figure = x[:, 1:, :], self.backend.figure
+        first = figure(x[:, :1, :]) - figure(self.matrix.shift @ slopes)
+        return self.backend.with_first_row(x, first if level is None else first + figure(level))
 
     def shifted(self, x: Array) -> Array:
         if not self.intercept:
@@ -231,6 +234,14 @@ class Design:
         return stack(self.backend, [first, slopes], 1)
 
     @property
+    def offsets(self) -> Array:
+        """(B, 1, n): the shift of each working column, which is zero for the ones."""
+        backend, shift = self.backend, self.matrix.shift
+        if not self.intercept:
+            return backend.zeros((1, 1, self.columns), self.dtype)
+        return backend.xp.concat([backend.zeros((shift.shape[0], 1, 1), self.dtype), shift], axis=2)
+
+    @property
     def units(self) -> Array:
         """What takes working coefficients to the caller's, (B, n, 1); None for nothing."""
         scale = self.matrix.scale
@@ -238,9 +249,9 @@ class Design:
             return None if scale is None else scale.mT
         return self.with_intercept(self.backend.full((1, 1, 1), 1, scale.dtype), scale.mT)
 
-    def relative(self, x: Array, level: Array = None) -> Array:
-        """The caller's coefficients up to one factor, which keeps their squares in range."""
-        x, units = self.unshifted(x, level), self.units
+    def relative(self, x: Array) -> Array:
+        """Unshifted x in the caller's units, up to one factor that keeps its squares in range."""
+        units = self.units
         if units is None:
             return x
         return x * (units / self.backend.xp.max(units, axis=1, keepdims=True))
@@ -276,6 +287,8 @@ class Block:
 
     def raw(self, columns: Columns) -> Array:
         data = columns.data[:, self.rows or ALL, :]
+        if self.members is None and columns.members is None:
+            return data
         if columns.members is None:
             return self.pick(data)
         return self.design.backend.take(data, self.pick(columns.members))
@@ -302,8 +315,8 @@ class Block:
     def read(self, columns: Columns, dtype: DType = None, *, ones: bool = False) -> Array:
         """These rows in working coordinates."""
         design = self.design
-        dtype = design.dtype if dtype is None else dtype
-        backend, values = design.backend, self._visible(columns, dtype)
+        backend, dtype = design.backend, design.dtype if dtype is None else dtype
+        values = self._visible(columns, dtype)
         if design.constant is None and columns.shift is not None:
             return backend.load(values, dtype, backend.cast(self.pick(columns.shift), dtype), ones)
         values = backend.load(values, dtype)

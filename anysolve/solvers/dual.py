@@ -65,7 +65,7 @@ class DualFactor:
         return self.ridge is None
 
     def _centred_forcing(self, forcing: Array) -> tuple[Array, Array]:
-        """The forcing on the centred columns, and what the intercept's adds to every fitted value."""
+        """The forcing on the centred columns, and what the intercept's adds to the fit."""
         design, weights = self.design, self.design.whole().weights
         backend, xp = design.backend, design.backend.xp
         c = backend.cast(forcing, design.dtype)

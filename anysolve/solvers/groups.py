@@ -91,8 +91,8 @@ def counts(design: Design, value: Any) -> Array:
     """Ranks, in the device's index type."""
     backend = design.backend
     if isinstance(value, int):
-        return backend.xp.full((1, 1, 1), value, device=backend.device)
-    return backend.cast(value, counts(design, 0).dtype)
+        return backend.full((1, 1, 1), value, backend.index_dtype)
+    return backend.cast(value, backend.index_dtype)
 
 
 @dataclass

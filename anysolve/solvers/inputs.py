@@ -89,7 +89,7 @@ def gather(
     for name, value in named.items():
         if value is None and name in optional:
             continue
-        own = NUMPY
+        own: Backend = NUMPY
         if type(value) is not np.ndarray or value.dtype == object:
             _refuse_containers(name, value)
             if isinstance(value, np.ndarray) or not is_array(value):
@@ -104,7 +104,7 @@ def gather(
                 f"(dtype {arrays[name].dtype}). Convert or encode them first."
             )
         complex_ = complex_ or kind == "complex"
-        if name not in loose or getattr(value, "ndim", 0):
+        if name not in loose or getattr(value, "ndim", 0) > 0:
             bits = max(bits, size)
         if name in loose:
             continue
@@ -154,7 +154,7 @@ def small_parameter(backend: Backend, name: str, value: Any) -> Array:
 
 def ridge_matrix(backend: Backend, ridge: Any) -> Array:
     """(..., 1, 1), or None for a plain zero."""
-    if isinstance(ridge, numbers.Real):
+    if isinstance(ridge, float | numbers.Real):
         if not 0 <= float(ridge) < math.inf:
             raise ValueError(
                 f"ridge={ridge!r} must be finite and not negative. Use 0 for no penalty."

@@ -96,10 +96,8 @@ def sound(factor: TallFactor, options: Options, dtype: DType) -> Array:
 
 def _by_gram(design: Design, targets: Columns | None, options: Options, dtype: DType) -> Factor:
     backend = design.backend
-    bare, bare_targets = design, targets
-    if design.intercept:
-        design = replace(design, matrix=design.centre(design.matrix, dtype))
-        targets = None if targets is None else design.centre(targets)
+    bare_targets, design.matrix = targets, design.centre(design.matrix, dtype)
+    targets = None if targets is None else design.centre(targets)
     gram, seed = cholesky.normal_equations(design, targets, dtype)
     factor = cholesky.from_gram(design, gram, seed, dtype)
     good = sound(factor, options, dtype)
@@ -109,22 +107,22 @@ def _by_gram(design: Design, targets: Columns | None, options: Options, dtype: D
         odd = odd | suspicious(design, factor.squares + design.penalty) | (design.penalty < 0)
     checks = [~good, odd]
     if seed is not None:
-        checks.append(suspicious(design, seed.squares))
+        checks.append(suspicious(design, backend.figure(seed.squares)))
     unmasked = design.weights is not None and not design.screened
     if unmasked and design.weights is not None:
         checks.append(design.weights.data == 0)
     climb, odd_matrix, *others = backend.flags(*checks)  # the one host sync of this rung
-    if unmasked and others.pop():
-        design = factor.root.design = replace(design, masked=True)
+    absent = unmasked and others.pop()
 
     if any((odd_matrix, *others)) and not design.screened:
-        clean, void, changed = screen(bare, propagate=options.propagate)
+        clean, void, changed = screen(design, propagate=options.propagate)
         if changed:
             return _without(void, clean, bare_targets, options, factor_tall)
+    design.masked = design.masked or absent
     if bare_targets is not None and any(others) and bare_targets.scale is None:
         rescaled = screen_targets(design, bare_targets, propagate=options.propagate)
         if rescaled is not None:
-            return _by_gram(replace(bare, screened=True), rescaled, options, dtype)
+            return _by_gram(replace(design, screened=True), rescaled, options, dtype)
     if not climb:
         return factor
 
@@ -133,7 +131,7 @@ def _by_gram(design: Design, targets: Columns | None, options: Options, dtype: D
             good,
             lambda _, factor, __: factor,
             lambda design, _, targets: _by_gram(design, targets, options, design.dtype),
-            replace(bare, masked=design.masked),
+            design,
             factor,
             bare_targets,
         )
@@ -186,7 +184,7 @@ def _by_householder(design: Design, seed: Seed | None, options: Options) -> Fact
 
 
 def _by_named_method(design: Design, targets: Columns | None, options: Options) -> Factor:
-    design = replace(design, matrix=design.centre(design.matrix))
+    design = design.centred()
     seed = None
     if options.method == "pinv":
         factor, triangle = householder.with_left_inverse(design)
@@ -198,7 +196,7 @@ def _by_named_method(design: Design, targets: Columns | None, options: Options) 
             return rank.from_spectrum(design, triangle, seed, options)
         factor = householder.from_triangle(design, triangle, seed)
     backend = design.backend
-    if options.cut and backend.flags(_doubtful_rank(factor, options))[0]:
-        if backend.flags(~tall_spectrum(design, triangle, options.rcond).real)[0]:
-            raise out_of_reach(options.method)
+    doubtful = options.cut and backend.flags(_doubtful_rank(factor, options))[0]
+    if doubtful and backend.flags(~tall_spectrum(design, triangle, options.rcond).real)[0]:
+        raise out_of_reach(options.method)
     return factor

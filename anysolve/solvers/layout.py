@@ -38,8 +38,11 @@ class Layout:
         self.own = (1,) * (len(self.full) - len(matrices)) + matrices
         self.count = math.prod(self.own)
         self._folded = [i for i, size in enumerate(self.full) if size != self.own[i]]
+
+    @property
+    def _order(self) -> Shape:
         rank = len(self.full)
-        self._order = (
+        return (
             *(i for i in range(rank + 1) if i not in self._folded),
             *self._folded,
             rank + 1,

@@ -30,26 +30,29 @@ def subset(backend: Backend, value: Value, index: Array) -> Value:
 
 
 def subset_fields(backend: Backend, record: Any, index: Array, **given: Any) -> Any:
-    names = (field.name for field in fields(record) if field.name not in given)
+    names = (each.name for each in fields(record) if each.init and each.name not in given)
     taken = {name: subset(backend, getattr(record, name), index) for name in names}
     return replace(record, **taken, **given)
 
 
 def spread(backend: Backend, x: Array, count: int) -> Array:
     """Give a shared array a batch axis of the full length."""
+    x = backend.stacked(x)
     return x if x.shape[0] == count else backend.xp.broadcast_to(x, (count, *x.shape[1:]))
 
 
 def stack(backend: Backend, parts: Sequence[Array], axis: int) -> Array:
     """Concatenate along the rows or columns, where some parts may be shared by the batch."""
-    count = max([part.shape[0] for part in parts])
-    return backend.xp.concat([spread(backend, part, count) for part in parts], axis=axis)
+    counts = {part.shape[0] for part in parts}
+    if len(counts) > 1:
+        parts = [spread(backend, part, max(counts)) for part in parts]
+    return backend.xp.concat(parts, axis=axis)
 
 
 def partition(backend: Backend, mask: Array, count: int) -> tuple[Array, Array]:
     """The members where a mask holds anywhere, and the others."""
     xp = backend.xp
-    chosen = spread(backend, xp.any(mask, axis=(1, 2)), count)
+    chosen = spread(backend, xp.any(backend.stacked(mask), axis=(1, 2)), count)
     return xp.nonzero(chosen)[0], xp.nonzero(~chosen)[0]
 
 

@@ -48,7 +48,9 @@ def combinations(factor: TallFactor, gram: Array, seed: Seed, now: Iterate) -> C
 
     def without(entries: Array) -> Array:
         low = None if now.low is None else xp.where(entries, 0.0, now.low)
-        cleared: Iterate = replace(now, x=xp.where(entries, 0.0, now.x), low=low)
+        x = xp.where(entries, 0.0, now.x)
+        level = None if seed.targets is None else seed.targets.shift
+        cleared = replace(now, x=x, low=low, unshifted=design.unshifted(x, level))
         return in_caller_units(design, cleared, seed)
 
     significant = without(uncertain)
@@ -57,7 +59,7 @@ def combinations(factor: TallFactor, gram: Array, seed: Seed, now: Iterate) -> C
         reach = reach if seed.scale is None else reach / seed.scale
         significant = xp.where(slope | (xp.abs(significant) > reach), significant, 0.0)
     error = xp.where(now.size > 0, (now.slack + now.floor) * now.scaled_gain, 0.0)
-    return Combinations(without(noise), significant, error)
+    return Combinations(without(noise), significant, backend.stacked(error))
 
 
 class ShortestSolution:
@@ -154,7 +156,7 @@ class DeficientFactor:
         if self._wide:
             selector = backend.cast(self.pivots.selector(design), design.dtype)
             basic = Geometry(padded(selector.mT @ basic.root, 2), basic.shift @ selector)
-        order = backend.cast(self.pivots.order, backend.arange(0).dtype)
+        order = backend.cast(self.pivots.order, backend.index_dtype)
         return Geometry(basic.root, basic.shift, padded(self.significant, 1), padded(order, 1))
 
     def pseudo_inverse(self) -> Array:

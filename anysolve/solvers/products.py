@@ -19,7 +19,7 @@ def row_runs(backend: Backend, a: Array, width: int) -> list[slice]:
 
 
 def multiply(backend: Backend, a: Array, b: Array, dtype: DType, shift: Array = None) -> Array:
-    """(a - shift) @ b in `dtype`. Where a must be cast or shifted, that is done a block at a time."""
+    """(a - shift) @ b in `dtype`. Any cast or shift of a is done a block at a time."""
     wide = _product_dtype(backend, dtype)
     b = backend.cast(b, wide)
     if a.dtype == wide and shift is None:

@@ -85,7 +85,7 @@ class Geometry:
 
 
 class Factor(Protocol):
-    """A factorisation of a batch. `rank` and `cond` are (B, 1, 1)."""
+    """A factorisation of a batch. `rank` is (B, 1, 1), and `cond` the same as a figure."""
 
     @property
     def rank(self) -> Array: ...

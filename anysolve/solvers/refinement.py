@@ -14,7 +14,7 @@ from . import exact, residuals
 from .design import Columns, Design
 from .members import merge, partition, subset
 from .protocol import Request
-from .small import inner, or_one
+from .small import inner, or_one, tiniest
 
 _MOST_STEPS = 24
 
@@ -64,6 +64,8 @@ class Iterate:
     x: Array
     #: The low part of x, once extra precision is in use.
     low: Array
+    #: x with its intercept at the origin. The fields after it are figures.
+    unshifted: Array
     rss: Array
     slack: Array
     floor: Array
@@ -95,7 +97,8 @@ class _Goals:
 def _goals(design: Design, request: Request) -> _Goals:
     rounding = request.rounding
     if request.precise:
-        return _Goals(*[rounding * 1e-4] * 4, rss=16 * rounding)
+        goal = rounding * 1e-4  # small coefficients should be correctly rounded too
+        return _Goals(goal, goal, goal, goal, rss=16 * rounding)
     if rounding > 1e-10:  # single precision
         goal = rounding * (2 if rounding > design.eps else 8)
         return _Goals(goal, goal, goal, rounding, rss=64 * rounding)
@@ -108,58 +111,50 @@ def _advance(
     root: Root, seed: Seed, slope: Array, rss: Array, x: Array, low: Array, previous: Array
 ) -> Iterate:
     """Step from x (None for zero) by the inverse Gram matrix, and estimate what is left."""
-    design = root.design
-    backend, xp, unit = design.backend, design.backend.xp, design.eps / 2
-    pull = backend.adjoint(root.matrix) @ slope
+    design, amplification = root.design, root.amplification
+    backend, unit, squares = design.backend, design.eps / 2, design.backend.column_squares
+    pull, length = backend.adjoint(root.matrix) @ slope, backend.figure(seed.squares) ** 0.5
     untaken = None
     if seed.guess is not None:  # past this reach a step can only spoil the guess
-        within = root.amplification * design.eps < 0.25
-        untaken = xp.where(
-            within, 0.0, xp.sqrt(backend.squares(pull)) + xp.sqrt(seed.squares) * unit
-        )
-        pull = xp.where(within, pull, 0.0)
-    step, gained = root.matrix @ pull, backend.squares(pull)
-    stride, step_size = xp.sqrt(gained), xp.sqrt(backend.squares(root.lengths * step))
+        within = amplification * design.eps < 0.25
+        untaken = backend.xp.where(within, 0.0, squares(pull) ** 0.5 + length * unit)
+        pull = backend.xp.where(within, pull, 0.0)
+    step, gained = root.matrix @ pull, squares(pull)
+    stride, step_size = gained**0.5, squares(root.lengths * step) ** 0.5
 
-    rss = rss - gained
+    rss = backend.figure(rss) - gained
     if seed.forcing is not None:
         rss = rss + 2 * inner(backend, seed.forcing, step)
     if design.penalty is not None:
         rss = rss - inner(backend, design.penalty * step, step if x is None else step + 2 * x)
-    rss = xp.abs(rss)
+    rss = abs(rss)
 
-    slack = (4 * unit) * (step_size + root.amplification * stride)
+    slack = (4 * unit) * (step_size + amplification * stride)
     if root.gram_noise is not None:
-        slack = slack + (root.gram_noise * root.amplification) * step_size
-    stalled = None
-    if previous is not None:  # trust the contraction that was seen over the one predicted
-        stalled = stride > previous / 2
-        seen = xp.where(stalled, 1.0, stride / xp.where(previous > 0, previous, 1.0))
-        slack = xp.maximum(slack, seen * stride)
-
+        slack = slack + (root.gram_noise * amplification) * step_size
+    stalled = stride < 0 if previous is None else stride > previous / 2
+    if previous is not None:  # add the contraction that was seen to the one predicted
+        slack = slack + 2 * gained / (stride + previous + tiniest(backend, design.dtype))
     if untaken is not None:
-        slack, stalled = (
-            slack + untaken,
-            untaken > 0 if stalled is None else stalled | (untaken > 0),
-        )
+        slack, stalled = slack + untaken, stalled | (untaken > 0)
 
     size = step_size
     if x is None:
         x = step
     else:
         x, low = (x + step, None) if low is None else exact.add((x, low), (step, 0.0))
-        size = xp.sqrt(backend.squares(root.lengths * x))
-    noise = xp.sqrt(seed.squares) + (2 * root.amplification) * xp.sqrt(rss)
+        size = squares(root.lengths * x) ** 0.5
+    noise = length + 2 * amplification * rss**0.5
     if root.share is not None:
         noise = noise * root.share
     floor = (size + noise) * (unit if low is None else unit * residuals.precise_rounding(design))
+    unshifted = design.unshifted(x, None if seed.targets is None else seed.targets.shift)
     if seed.dual:
-        caller_gain = (1 if root.share is None else root.share) / xp.sqrt(or_one(backend, rss))
+        caller_gain = (1 if root.share is None else root.share) / or_one(backend, rss) ** 0.5
     else:
-        level = None if seed.targets is None else seed.targets.shift
-        caller_gain = root.gain / xp.sqrt(backend.squares(design.relative(x, level)))
-    scaled_gain = root.amplification / size
-    return Iterate(x, low, rss, slack, floor, stride, stalled, size, scaled_gain, caller_gain)
+        caller_gain = root.gain / squares(design.relative(unshifted)) ** 0.5
+    gains = amplification / size, caller_gain
+    return Iterate(x, low, unshifted, rss, slack, floor, stride, stalled, size, *gains)
 
 
 def _ordinary(root: Root, seed: Seed, now: Iterate) -> Iterate:
@@ -174,20 +169,18 @@ def _precise(root: Root, seed: Seed, now: Iterate) -> Iterate:
     return _advance(root, seed, slope, rss, *x, None if first else now.stride)
 
 
-def _needs(root: Root, now: Iterate, goals: _Goals) -> tuple[Array, Array]:
+def _needs(now: Iterate, goals: _Goals) -> tuple[Array, Array]:
     """Which targets need another step in the present precision, and which need more digits."""
-    xp = root.design.backend.xp
-    gain = xp.maximum(now.scaled_gain, now.caller_gain)
-    coarse = now.floor * gain > goals.floor
+    scaled, caller, slack, floor = now.scaled_gain, now.caller_gain, now.slack, now.floor
+    coarse = (floor * scaled > goals.floor) | (floor * caller > goals.floor)
     if now.low is not None:
-        slack = (now.slack * gain > goals.precise) & (now.slack > now.floor)
+        wanted = (slack * scaled > goals.precise) | (slack * caller > goals.precise)
+        worthwhile = slack > floor
     else:
-        slack = (now.slack * now.scaled_gain > goals.slack) | (
-            now.slack * now.caller_gain > goals.caller
-        )
+        wanted = (slack * scaled > goals.slack) | (slack * caller > goals.caller)
         # A step that is followed by an extra-precise one is worth taking only if it gains much.
-        slack = slack & (now.slack > xp.where(coarse, now.floor * 1e3, now.floor / 16))
-    return slack if now.stalled is None else slack & ~now.stalled, coarse
+        worthwhile = (slack > floor * 1e3) | (~coarse & (slack > floor / 16))
+    return wanted & worthwhile & ~now.stalled, coarse
 
 
 def _only_where(
@@ -204,20 +197,18 @@ def _only_where(
     chosen, others = partition(backend, mask, root.design.count)
     if others.shape[0] == 0:
         return work(root, seed, now)
-    done = work(*(subset(backend, each, chosen) for each in (root, seed, now)))
+    done = work(
+        subset(backend, root, chosen), subset(backend, seed, chosen), subset(backend, now, chosen)
+    )
     rest = subset(backend, now, others)
     if done.low is not None and rest.low is None:
         rest.low = backend.xp.zeros_like(rest.x)
-    if rest.stalled is None:
-        rest.stalled = rest.stride < 0
-    if done.stalled is None:
-        done.stalled = done.stride < 0
     return merge(backend, (chosen, others), (done, rest))
 
 
 def _in_doubt(root: Root, seed: Seed, now: Iterate) -> Array:
-    xp = root.design.backend.xp
-    finite = xp.isfinite(seed.squares)
+    backend, xp = root.design.backend, root.design.backend.xp
+    finite = backend.figure(seed.squares) < math.inf
     if seed.forcing is not None:
         finite = finite & xp.all(xp.isfinite(seed.forcing), axis=1, keepdims=True)
     return finite & ~(now.error <= 1e-2) & (now.stride + now.size != 0)
@@ -237,11 +228,12 @@ def settle(root: Root, seed: Seed, request: Request) -> tuple[Iterate, bool, boo
         now = _ordinary(root, seed, now)
 
     for steps in range(_MOST_STEPS):
-        slack, coarse = _needs(root, now, goals)
+        slack, coarse = _needs(now, goals)
         if steps == 0 and seed.guess is None and seed.forcing is None:
             # A sum of squares taken from the Gram matrix cancels when the fit is close.
             noise = 2 * design.eps if root.gram_noise is None else root.gram_noise
-            slack = slack | (now.rss * goals.rss < noise * (now.size * now.size + seed.squares) / 4)
+            terms = now.size * now.size + backend.figure(seed.squares)
+            slack = slack | (now.rss * goals.rss < noise * terms / 4)
         again, more_digits, doubtful = backend.flags(slack, coarse, _in_doubt(root, seed, now))
         if not again:
             break
@@ -259,11 +251,11 @@ def sharpen(root: Root, seed: Seed, request: Request, now: Iterate) -> Iterate:
     def in_extra_precision(root: Root, seed: Seed, now: Iterate) -> Iterate:
         for _ in range(_MOST_STEPS):
             now = _precise(root, seed, now)
-            if not backend.flags(_needs(root, now, goals)[0])[0]:
+            if not backend.flags(_needs(now, goals)[0])[0]:
                 break
         return now
 
-    coarse = _needs(root, now, goals)[1]
+    coarse = _needs(now, goals)[1]
     return (
         _only_where(coarse, in_extra_precision, root, seed, now)
         if backend.flags(coarse)[0]

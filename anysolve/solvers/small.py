@@ -27,7 +27,8 @@ def power_of_two(backend: Backend, size: Array) -> Array:
     """
     xp = backend.xp
     eps, tiny = epsilon(backend, size.dtype), tiniest(backend, size.dtype)
-    size = xp.clip(or_one(backend, size), tiny, eps / tiny / 4)
+    size, huge = or_one(backend, size), eps / tiny / 4
+    size = xp.where(size < tiny, tiny, xp.where(size > huge, huge, size))  # CuPy's clip would sync
     raised = size * (2 / eps)
     step = (raised + size) - raised
     return xp.where(step > 0, step, size)
@@ -36,8 +37,10 @@ def power_of_two(backend: Backend, size: Array) -> Array:
 def lengths(backend: Backend, x: Array, axis: int = -2) -> Array:
     """Euclidean lengths along an axis, safe from overflow and underflow."""
     xp = backend.xp
-    if x.shape[axis] == 0:
-        return backend.squares(x, axis)
+    if x.shape[axis] == 0 or not backend.accelerated:  # where asking is cheap, try the plain way
+        squares, least = backend.squares(x, axis), tiniest(backend, x.dtype) ** 0.5
+        if x.shape[axis] == 0 or not backend.flags((squares < least) | (squares == xp.inf))[0]:
+            return xp.sqrt(squares)
     largest = or_one(backend, xp.max(xp.abs(x), axis=axis, keepdims=True))
     return largest * xp.sqrt(backend.squares(x / largest, axis))
 
@@ -57,19 +60,17 @@ def largest_eigenvalue(backend: Backend, S: Array) -> Array:
     """A close lower estimate for a Hermitian positive semidefinite matrix."""
     if S.shape[-1] > 16:
         return norm(backend, S)
-    trace = backend.xp.sum(backend.diagonal(S), axis=1, keepdims=True)
-    return backend.frobenius(S) / trace
+    return backend.frobenius(S) / backend.trace(S)
 
 
 def norm(backend: Backend, M: Array) -> Array:
     """A close lower estimate of the 2-norm, by a few steps of power iteration."""
-    xp = backend.xp
     if M.shape[-1] <= 16:
-        return xp.sqrt(largest_eigenvalue(backend, backend.adjoint(M) @ M))
+        return (backend.frobenius(backend.adjoint(M) @ M) / backend.frobenius(M)) ** 0.5
     probe = backend.probe(M.shape[-1], M.dtype)
     for side in (M, backend.adjoint(M), M):
-        probe = side @ (probe / xp.sqrt(backend.frobenius(probe)))
-    return xp.sqrt(backend.frobenius(probe))
+        probe = side @ (probe / backend.frobenius(probe) ** 0.5)
+    return backend.frobenius(probe) ** 0.5
 
 
 def inverse_root(backend: Backend, gram: Array, keep: Array = None) -> Array:

@@ -132,8 +132,9 @@ class LeastSquares:
             kinds = {"complex_": self.precision.complex_, "intercept": factored.intercept}
             design = make_design(backend, layout.count, *matrices, **kinds)
             design = design if factored.prepare is None else factored.prepare(design, layout)
-            request.seeded = c is None and 0 < width <= _targets_at_once(design)
-            if width > _targets_at_once(design):  # refining them all would cost more than it saves
+            chunked = width > _targets_at_once(design, width)
+            request.seeded = c is None and width > 0 and not chunked
+            if chunked:  # refining them all would cost more than a float32 Gram matrix saves
                 options = replace(options, single=False)
             factor = factor_any(design, targets if request.seeded else None, options)
             factored.factors[key] = design, factor
@@ -148,7 +149,8 @@ class LeastSquares:
         if doubtful and options.warn and not self.quiet:
             warn(
                 "Fewer than two digits of the solution can be trusted: the problem is nearly "
-                "singular, or its solution is nearly zero. Remove or combine columns, or add a ridge.",
+                "singular, or its solution is nearly zero. Remove or combine columns, "
+                "or add a ridge.",
                 AccuracyWarning,
             )
         results = {name: layout.restore_targets(value, k) for name, value in results.items()}
@@ -163,7 +165,7 @@ class LeastSquares:
             results |= {
                 name: layout.restore_members(x) for name, x in (shared | {"pivots": pivots}).items()
             }
-        cond = layout.restore_members(backend.cast(factor.cond, real))
+        cond = layout.restore_members(backend.cast(backend.stacked(factor.cond), real))
         return Outputs(**results, rank=layout.restore_members(rank), cond=cond)
 
     def _rule(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Rule:
@@ -193,8 +195,10 @@ class LeastSquares:
         return self._rule(inputs, outputs).push_forward(tangents)
 
 
-def _targets_at_once(design: Design) -> int:
+def _targets_at_once(design: Design, width: int) -> int:
     """Refinement keeps several n × k arrays, so very many targets are solved in chunks."""
+    if width <= 256:
+        return 256
     if design.backend.accelerated:
         return max(256, (1 << 19) // max(design.columns, 1))
     return max(256, (1 << 18) // max(design.columns, min(design.rows, 512)))
@@ -204,7 +208,7 @@ def _solve_in_chunks(
     design: Design, factor: Factor, request: Request, width: int, kept: dict[str, Any]
 ) -> tuple[dict[str, Array], bool]:
     """The fields of the solution named in `kept`, in the dtypes given there."""
-    backend, most = design.backend, _targets_at_once(design)
+    backend, most = design.backend, _targets_at_once(design, width)
     if 0 < width <= most:
         solved = factor.solve(request)
         return {n: backend.cast(getattr(solved, n), t) for n, t in kept.items()}, solved.doubtful

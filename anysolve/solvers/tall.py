@@ -42,10 +42,8 @@ def uncentred_lengths(design: Design, lengths: Array) -> Array:
     """The lengths of the columns before their shift, which is close to their mean."""
     if not design.intercept:
         return lengths
-    xp, ones = design.backend.xp, lengths[:, :1, :]
-    return design.with_intercept(
-        ones, xp.hypot(lengths[:, 1:, :], xp.abs(design.matrix.shift).mT * ones)
-    )
+    ones = design.backend.figure(lengths[:, :1, :])
+    return design.backend.xp.hypot(lengths, abs(design.offsets).mT * ones)
 
 
 def cutoff(design: Design, rcond: float | None) -> Array:
@@ -132,17 +130,23 @@ class TallFactor:
         targets = seed.targets
         x = in_caller_units(design, now, seed)
 
-        total, level = seed.squares, xp.zeros_like(x[:, :1, :])
+        total = seed.squares
         if design.intercept and targets is not None:
-            level = now.x[:, :1, :] + targets.shift
-            total = total - backend.squares(seed.moments[:, :1, :]) / self.squares[:, :1, :]
-            total = xp.where(total <= 1024 * design.eps * seed.squares, 0.0, total)  # a constant
+            level, about_shift = now.x[:, :1, :] + targets.shift, backend.figure(total)
+            mean_part = backend.column_squares(seed.moments[:, :1, :])
+            total = about_shift - mean_part / backend.figure(self.squares[:, :1, :])
+            total = backend.zero_where(
+                total <= 1024 * design.eps * about_shift, total
+            )  # a constant
+        else:
+            level = backend.zeros((1, 1, x.shape[2]), x.dtype)
         residual = None
         if request.residual:
             residual = residuals.residual(design, root.lengths, targets, (now.x, now.low))
         # A solution of exactly zero, with no gradient left, has no relative error.
-        error = xp.where(now.stride + now.size == 0, 0.0, now.error) + request.rounding / 4
-        solved = Solved(x, error, now.rss, total, level, residual, doubtful)
+        error = backend.zero_where(now.stride + now.size == 0, now.error) + request.rounding / 4
+        figures = backend.stacked(error), backend.stacked(now.rss), backend.stacked(total)
+        solved = Solved(x, *figures, level, residual, doubtful)
 
         if design.weights is not None and design.weights.scale is not None:
             _unscale_sums(solved, xp.sqrt(design.weights.scale))
@@ -162,19 +166,16 @@ class TallFactor:
 
     def geometry(self) -> Geometry:
         design = self.root.design
-        backend, shift, scale = design.backend, design.matrix.shift, design.matrix.scale
-        if not design.intercept:
-            return Geometry(self.caller_root(), backend.zeros((1, 1, design.columns), design.dtype))
-        shift = shift if scale is None else shift / scale
-        edge = backend.zeros((shift.shape[0], 1, 1), design.dtype)
-        return Geometry(self.caller_root(), backend.xp.concat([edge, shift], axis=2))
+        shift = design.offsets if design.units is None else design.offsets / design.units.mT
+        return Geometry(self.caller_root(), shift)
 
     def pseudo_inverse(self) -> Array:
         design, root = self.root.design, self.root.matrix
         backend = design.backend
+        harmless = max(36, design.rounding / design.eps / 64) ** 0.5  # the error is κ²u
         if self.left_inverse is not None:
             inverse = self.left_inverse
-        elif not backend.flags(self.root.amplification > 6)[0] and self.method == "cholesky":
+        elif self.method == "cholesky" and not backend.flags(self.root.amplification > harmless)[0]:
             inverse = (root @ backend.adjoint(root)) @ backend.adjoint(design.whole().matrix())
         else:  # A·root is nearly orthonormal, so its own pseudo-inverse is safe to form
             basis = design.whole().matrix() @ root
@@ -197,7 +198,7 @@ def in_caller_units(design: Design, now: Iterate, seed: Seed) -> Array:
         first = first if level is None else exact.add(first, (level, 0.0))
         x = design.with_intercept(first[0], slopes[0])
     else:
-        x = design.unshifted(now.x, level)
+        x = now.unshifted
     if design.units is not None:
         x = x * design.units
     return x if seed.scale is None else x / seed.scale
@@ -217,12 +218,10 @@ def tall_factor(
     if design.intercept:
         unshifted = design.unshifted(matrix)
         scaled = backend.frobenius(uncentred_lengths(design, lengths) * unshifted)
-        cond = xp.sqrt(design.columns * scaled)
+        cond = (design.columns * scaled) ** 0.5
     else:
         unshifted, cond = matrix, top * amplification
-    gain = xp.sqrt(
-        backend.frobenius(unshifted if design.units is None else design.relative(matrix))
-    )
+    gain = backend.frobenius(design.relative(unshifted)) ** 0.5
     if design.columns > 16 and not design.intercept and design.units is None:
         gain = xp.minimum(gain, amplification / xp.min(lengths, axis=1, keepdims=True))
     share = None

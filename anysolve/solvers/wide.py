@@ -33,7 +33,7 @@ class _Survey:
 
 
 def _survey(design: Design) -> _Survey:
-    """One pass for the lengths of the columns, with a step of power iteration on the scaled ones."""
+    """One pass for the lengths of the columns, and a power iteration on the scaled ones."""
     backend, xp = design.backend, design.backend.xp
     dual, mean = transposed(design)
     weights = design.whole().weights
@@ -127,7 +127,7 @@ def _dual_design(design: Design, survey: _Survey, ridge: Array) -> Design:
 
 
 def _with_ridge(design: Design, survey: _Survey, options: Options) -> Factor:
-    backend, xp = design.backend, design.backend.xp
+    xp = design.backend.xp
     ridge = design.penalty[:, -1:, :]
     inner_options = replace(options, cut=False, statistics=False, rcond=0.0)
     factor = factor_tall(_dual_design(design, survey, ridge), None, inner_options)
@@ -173,7 +173,7 @@ def _without_ridge(design: Design, survey: _Survey, options: Options, *, uneven:
     if options.method != "auto":
         named = factor_tall(dual, None, inner_options)
         clean = screen(design, propagate=False)[0]
-        found = _spectrum(replace(clean, matrix=clean.centre(clean.matrix)), options.rcond)[1]
+        found = _spectrum(clean.centred(), options.rcond)[1]
         if any(backend.flags(found.rank(design) < rank, ~(named.cond * design.eps < 0.25))):
             raise out_of_reach(options.method)
         return by_dual(design, named, survey.mean, rank, found.cond(design))
@@ -208,7 +208,7 @@ def _spectrum(design: Design, rcond: float | None) -> tuple[Array, Spectrum]:
 
 def _by_pivots(design: Design, _: Columns | None, options: Options) -> Factor:
     backend, xp = design.backend, design.backend.xp
-    design = replace(design, matrix=design.centre(design.matrix))
+    design = design.centred()
     block, first = design.whole(), int(design.intercept)
     U, found = _spectrum(design, options.rcond)
     weighted = block.weighted_matrix()

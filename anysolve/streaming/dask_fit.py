@@ -15,8 +15,9 @@ from ..regression.rows import Rows, arrays
 from ..regression.sandwich import Scores
 from ..regression.settings import Settings
 from ..regression.state import Model, State
-from .accumulator import Accumulator, Schema
+from .accumulator import Accumulator
 from .partitions import aligned, tree
+from .progress import Schema
 from .tally import tally
 
 
@@ -29,7 +30,8 @@ class _Reader:
     weight_kind: str
 
     def __call__(self, chunk: dict[str, Any]) -> tuple[Data, list[Array]]:
-        X, y, labels = chunk["X"], chunk["y"], []
+        X, y = chunk["X"], chunk["y"]
+        labels: list[Array] = []
         data = read(X, y, chunk.get("weights")).require_real("A Dask fit")
         data.remedy = 'Remove or fill it, or pass missing="drop" to leave out rows with a NaN.'
         data = data.complete_rows() if self.missing == "drop" else data

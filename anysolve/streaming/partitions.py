@@ -60,7 +60,7 @@ def _between(parts: list[Any], edges: list[int], low: int, high: int) -> Any:
 
 
 def aligned(named: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
-    """For each non-empty chunk of the first Dask argument: its first row, and each argument's rows."""
+    """For each chunk of the first Dask argument: its first row, and each argument's rows."""
     given = {name: _parts(name, value) for name, value in named.items() if value is not None}
     (lengths,) = dask.compute({name: counts for name, (_, counts) in given.items()})
     edges = {name: [0, *accumulate(counts)] for name, counts in lengths.items()}
@@ -68,7 +68,8 @@ def aligned(named: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
     for name, own in edges.items():
         if own[-1] != edges[leader][-1]:
             raise ValueError(
-                f"{leader} has {edges[leader][-1]} rows but {name} has {own[-1]}. Give {name} one entry a row."
+                f"{leader} has {edges[leader][-1]} rows but {name} has {own[-1]}. "
+                f"Give {name} one entry a row."
             )
     runs = [
         (low, high)

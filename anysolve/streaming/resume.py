@@ -6,7 +6,8 @@ from ..backends import NUMPY
 from ..regression.result import Fit
 from ..solvers.householder import reduce_rows
 from ..solvers.pseudo_inverse import pinv
-from .accumulator import Accumulator, Schema
+from .accumulator import Accumulator
+from .progress import Schema
 from .tally import Tally
 
 
@@ -17,7 +18,7 @@ def _host(fit: Fit, x: np.ndarray) -> np.ndarray:
 
 
 def gram_factor(fit: Fit) -> np.ndarray:
-    """B, for which BᵀB is the penalised Gram matrix of the fit's shifted columns. Tall fits only."""
+    """B, for which BᵀB is the penalised Gram matrix of a tall fit's shifted columns."""
     state, root = fit._state, _host(fit, fit._state.root)
     factor = pinv(root.T).T
     if state.aliases is None:
