@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from . import regression, solvers, streams
+from . import pages, regression, solvers, streams
 from .harness import machine
 
 SOLVERS = ["gpu", "numpy", "torch_cpu", "other_shapes", "hard", "small", "memory", "gradients"]
@@ -21,6 +21,9 @@ def main():
     parser.add_argument(
         "--json", type=Path, help="also write the results here, keeping other suites'"
     )
+    parser.add_argument(
+        "--docs", action="store_true", help="rewrite docs/speed.md with the results"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
@@ -35,6 +38,8 @@ def main():
             print(f"\n## {name}: skipped, for want of its device or its peer")
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
+    if arguments.docs:
+        pages.write_speed(results)
 
 
 if __name__ == "__main__":

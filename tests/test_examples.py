@@ -180,3 +180,9 @@ def test_imports_run_one_way():
             assert not set(re.findall(r"from \.\.(\w+)", source)) & set(layers[rank + 1 :]), path
             if layer in ("solvers", "regression"):
                 assert not re.search(r"^\s*(import|from) (torch|cupy|jax)", source, re.M), path
+
+
+def test_compare_models(tmp_path):
+    pytest.importorskip("matplotlib")
+    run(tmp_path, "compare_models")
+    assert (tmp_path / "models.png").stat().st_size > 10_000

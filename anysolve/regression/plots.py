@@ -47,7 +47,8 @@ def _quantiles(axes: Any, scaled: np.ndarray) -> None:
     ordered, count = np.sort(scaled), scaled.size
     ranks = np.arange(count)
     if count > _MOST_POINTS:  # both tails in full, and the middle thinned
-        ranks = np.unique(np.r_[ranks[:500], ranks[:: count // 2000], ranks[-500:]])
+        tail = np.geomspace(1, count / 2, 1500).astype(int) - 1
+        ranks = np.unique(np.r_[tail, count - 1 - tail])
     normal = scipy.special.ndtri((ranks + 0.5) / count)
     axes.scatter(normal, ordered[ranks], s=10, color=_INK, linewidths=0)
     axes.axline((0, 0), slope=1, color="0.5", linewidth=1, linestyle="--")
@@ -99,6 +100,7 @@ def four_panels(
         _scatter(axes, x, y)
         _name_extremes(axes, rows, x, y, extreme)
         axes.set(title=heading, xlabel=across, ylabel=up)
+        axes.margins(0.1)
         axes.locator_params(axis="x", nbins=5)
     for axes in (first, fourth):
         axes.axhline(0, color="0.5", linewidth=1, linestyle="--")
