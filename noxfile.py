@@ -112,7 +112,8 @@ def lowest(session):
         *PROJECT["project"]["dependencies"],
         *(each for name in names for each in extras[name]),
     ]
-    install(session, *(each.replace(">=", "==") for each in floors), groups=("test", "ecosystem"))
+    pinned = [each.replace(">=", "==") for each in floors]
+    install(session, *pinned, "array-api-strict", groups=("test", "ecosystem"))
     session.run(
         "pytest", "-q", "-n", "2", "--backend", "numpy", "--backend", "torch", *session.posargs
     )
