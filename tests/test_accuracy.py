@@ -210,3 +210,28 @@ def test_warns_when_no_digits_are_left(lib, rng):
     assert [each.filename for each in caught if each.category is anysolve.AccuracyWarning] == [
         __file__
     ]
+
+
+@pytest.mark.float64
+def test_a_wide_float32_ridge_fit_with_timestamps(lib, rng):
+    X, y = rng.standard_normal((5, 8), np.float32), rng.standard_normal(5, np.float32)
+    X[:, 0] = 1.7e9 + 86400 * rng.integers(3000, size=5)
+    found = anysolve.fit(lib(X), lib(y), ridge=1)
+    assert digits(lib.host(found.params), exact_solution(X, y, ridge=1, intercept=True)) > 6
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize("heavy", [1e16, 1e12])
+def test_a_stiff_weight_with_an_offset_and_a_ridge(lib, rng, heavy):
+    X, y = np.c_[1.7e9 + np.arange(20), np.eye(2)[np.arange(20) % 2]], rng.standard_normal(20)
+    w = np.where(np.arange(20) == 3, heavy, 1)
+    found = anysolve.fit(lib(X), lib(y), weights=lib(w), ridge=1)
+    assert digits(lib.host(found.params), exact_solution(X, y, w, 1, intercept=True)) > 8
+
+
+@pytest.mark.float64
+def test_rounding_does_not_pile_up_over_sorted_rows(lib, rng):
+    A, b = np.c_[np.ones(12), rng.standard_normal((12, 3)) + 3], rng.standard_normal(12)
+    found = anysolve.lstsq(lib(np.repeat(A, 30_000, axis=0)), lib(np.repeat(b, 30_000)))
+    error = relative_error(lib.host(found.x), exact_solution(A, b))
+    assert error < min(3e-13, 30 * lib.host(found.error))

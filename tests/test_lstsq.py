@@ -245,3 +245,12 @@ def test_a_thread_limit_is_respected(rng, monkeypatch):
     with threadpool_limits(1):
         anysolve.lstsq(draw(rng, (40_000, 30)), draw(rng, 40_000))
     assert not started
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (9, 3)])
+def test_a_ridge_on_some_members_only(lib, rng, shape):
+    A, b, w = draw(rng, (3, *shape)), draw(rng, (3, shape[0], 1)), rng.uniform(1, 2, shape[0])
+    found = anysolve.lstsq(lib(A), lib(b), weights=lib(w), ridge=[1, 0, 2])
+    assert (
+        relative_error(lib.host(found.x), reference(A, b, w, np.array([1, 0, 2]))) < lib.tolerance()
+    )

@@ -173,9 +173,11 @@ def test_minimum_norm_in_the_callers_units(lib, rng, case, intercept, weighted):
     A = integer_designs(rng)[case]
     b, w = rng.standard_normal(len(A)), rng.uniform(0.1, 9, len(A)) if weighted else None
     found = quiet_fit(lib(A), lib(b), intercept=intercept, weights=lib(w))
-    assert (
-        relative_error(lib.host(found.params), exact_solution(A, b, w, intercept=intercept)) < 1e-10
-    )
+    exact = exact_solution(A, b, w, intercept=intercept)
+    assert relative_error(lib.host(found.params), exact) < 1e-10
+    new = np.column_stack([np.ones(len(A)), A + 1])[:, 1 - intercept :]
+    slack = 1e-9 * np.abs(new) @ np.abs(exact)
+    assert np.all(np.abs(lib.host(found.predict(lib(A + 1))) - new @ exact) <= slack + 1e-9)
 
 
 @pytest.mark.float64

@@ -18,7 +18,9 @@ from test_statistics import close
 from anysolve import sklearn as ours
 
 CHECKS = """
-import sys
+import sys, torch
+# The checks try CUDA on any build that has it, with or without a GPU.
+torch.backends.cuda.is_built = torch.cuda.is_available
 from sklearn.utils.estimator_checks import check_estimator
 from anysolve import sklearn
 results = check_estimator(getattr(sklearn, sys.argv[1])())

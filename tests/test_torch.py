@@ -359,3 +359,52 @@ def test_work_is_queued_on_the_callers_stream():
         x = anysolve.lstsq(A, A.sum(1)).x
     stream.synchronize()
     assert_close(x, torch.ones_like(x))
+
+
+def test_float32_gradients_survive_cancellation():
+    """A dummy trap held only by a small ridge, beside a feature with a large offset."""
+    X = torch.cat(
+        [torch.eye(3, device=DEVICE).repeat(20, 1), 1e4 + normal(60, 1).detach().float()], 1
+    )
+    y, mix = normal(60).detach().float(), normal(4).detach()
+
+    def gradient(dtype):
+        targets = y.to(dtype).requires_grad_()
+        coef = anysolve.fit(X.to(dtype), targets, ridge=1e-6).coef
+        return torch.autograd.grad(coef @ mix.to(dtype), targets)[0].double()
+
+    assert_close(gradient(torch.float32), gradient(torch.float64), rtol=1e-5, atol=1e-7)
+
+
+def test_a_backward_pass_under_autocast():
+    X, y = normal(40, 3).detach().float(), normal(40).detach().float()
+
+    def loss(X):
+        R, L = anysolve.qr(X)[1], anysolve.cholesky((X[:, :, None] * X[:, None, :]).sum(0))
+        parts = anysolve.fit(X, y).predict(X), R, anysolve.cholesky_inverse(L)
+        return sum(part.sin().sum() for part in parts)
+
+    expected = torch.func.grad(loss)(X)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_close(torch.func.grad(loss)(X), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_gradients_of_predictions_over_many_blocks():
+    X, y, new = normal(30, 40).detach(), normal(30).detach(), normal(70_000, 40)
+    found = anysolve.fit(X, y.requires_grad_(), ridge=1)
+    ours, plain = found.predict(new), new @ found.coef + found.intercept
+    assert_close(
+        *(
+            torch.autograd.grad(each.sin().sum(), (new, y), retain_graph=True)
+            for each in (ours, plain)
+        )
+    )
+
+
+def test_a_jacobian_of_a_shared_matrix():
+    A, b = normal(7, 3).detach(), normal(7).detach()
+
+    def path(A):
+        return anysolve.lstsq(A, b, ridge=[0.1, 1.0]).x
+
+    assert_close(torch.func.jacrev(path)(A), torch.func.jacfwd(path)(A))

@@ -5,7 +5,7 @@ Matrices here have exactly one batch axis, which may be 1 to broadcast.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
@@ -101,6 +101,9 @@ class Backend:
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.xp.zeros(shape, dtype=dtype, device=self.device)
 
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.xp.empty(shape, dtype=dtype, device=self.device)
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
         return self.xp.full(shape, value, dtype=dtype, device=self.device)
 
@@ -175,13 +178,22 @@ class Backend:
 
     def computing(self, elements: int = 0, columns: int = 0) -> AbstractContextManager[Any]:
         """The context for work on a matrix of this size: right device, full-precision products."""
-        return nullcontext()
+        return np.errstate(all="ignore")  # overflow and NaN are found from the results
 
     # Products
 
     def single_products_are_exact(self) -> bool:
         """False when float32 products would be rounded to TF32 or bfloat16."""
         return True
+
+    def safe_dtype(self, dtype: DType) -> DType:
+        """`dtype`, or double precision if products in it would now be rounded further."""
+        if self.single_products_are_exact():
+            return dtype
+        return self.floating(double=True, complex_=self.is_complex(dtype))
+
+    def tracks_gradients(self, *arrays: Array) -> bool:
+        return False
 
     def adjoint(self, x: Array) -> Array:
         return self.xp.conj(x).mT if self.is_complex(x.dtype) else x.mT
@@ -191,15 +203,19 @@ class Backend:
 
     def cross(self, a: Array, b: Array) -> Array:
         """aᴴb, summed over the rows."""
-        xp, rows, run = self.xp, a.shape[1], self.run_length
-        if not self.accelerated or rows < 2 * run:
+        # A long, skinny product fills few of a GPU's cores. It also piles up rounding, as does a
+        # CPU's matrix-vector product, which on sorted rows errs the same way at every step.
+        rows, run = a.shape[1], self.run_length if self.accelerated else 128
+        if rows < 4 * run or not (self.accelerated or b.shape[2] <= 4):
             return self.matmul(self.adjoint(a), b)
-        # A long, skinny product fills few of a GPU's cores and piles up rounding: split its rows.
-        whole = rows - rows % run
+        xp, whole = self.xp, rows - rows % run
         a_runs = xp.reshape(a[:, :whole, :], (a.shape[0], whole // run, run, a.shape[2]))
         b_runs = xp.reshape(b[:, :whole, :], (b.shape[0], whole // run, run, b.shape[2]))
-        product = xp.sum(self.adjoint(a_runs) @ b_runs, axis=1)
+        product = self.sum_runs(self.adjoint(a_runs) @ b_runs)
         return product if whole == rows else product + self.cross(a[:, whole:, :], b[:, whole:, :])
+
+    def sum_runs(self, products: Array) -> Array:
+        return self.xp.sum(products, axis=1)
 
     def gram(self, a: Array) -> Array:
         return self.cross(a, a)

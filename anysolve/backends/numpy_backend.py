@@ -143,8 +143,11 @@ class NumpyBackend(Backend):
             return np.dot(a[0], b[0])[None]
         return a @ b
 
-    def cross(self, a: Array, b: Array) -> Array:
-        return self.matmul(self.adjoint(a), b)
+    def sum_runs(self, products: Array) -> Array:
+        return np.ascontiguousarray(products.transpose(0, 2, 3, 1)).sum(axis=-1)  # pairwise
+
+    def gram(self, a: Array) -> Array:
+        return self.matmul(self.adjoint(a), a)
 
     def sum(self, x: Array) -> Array:
         return np.add.reduce(x, -2, keepdims=True)

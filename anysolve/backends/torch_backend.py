@@ -58,8 +58,14 @@ class TorchBackend(Backend):
             yield
 
     def single_products_are_exact(self) -> bool:
+        kind = self.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return False
         library = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
         return library.matmul.fp32_precision in ("none", "ieee")
+
+    def tracks_gradients(self, *arrays: Array) -> bool:
+        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
 
     def sum_by_group(self, values: Array, groups: Array, count: int) -> Array:
         # Unlike index_add_, this is deterministic on CUDA.

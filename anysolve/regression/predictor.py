@@ -177,14 +177,16 @@ class Predictor:
     def _predicted(self, X: Array, dtype: Any) -> Array:
         backend, state = self._backend, self._state
         if not self._model.intercept:
-            return multiply(backend, X, state.params, dtype)
+            return multiply(X, state.params, dtype)
         # Measure from the data's centre, where offset and intercept do not cancel. The term in
         # brackets is zero, and carries the intercept's gradient.
         shift, slopes = backend.cast(state.shift[..., 1:], dtype), state.params[..., 1:, :]
-        rounding = multiply(backend, shift - state.shift[..., 1:], backend.detach(slopes), dtype)
-        at_shift = state.params[..., :1, :] + multiply(backend, shift, slopes, dtype)
+        rounding = backend.cast(
+            backend.sum((shift - state.shift[..., 1:]).mT * backend.detach(slopes)), dtype
+        )
+        at_shift = state.params[..., :1, :] + backend.sum(shift.mT * slopes)
         level = backend.cast(state.level, dtype) + rounding + (at_shift - backend.detach(at_shift))
-        return multiply(backend, X, slopes, dtype, shift) + level
+        return multiply(X, slopes, dtype, shift) + level
 
     @eager
     def predict(self, X: Any) -> Array:

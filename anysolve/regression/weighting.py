@@ -27,7 +27,7 @@ def modelled_variance(backend: Backend, state: State, X: Array) -> Array:
     """A feasible fit's error variance at these rows, relative to σ²."""
     model = state.variance_model
     shift = state.shift[..., state.shift.shape[-1] - X.shape[-1] :]
-    logs = model[..., :1, :] + multiply(backend, X, model[..., 1:, :], model.dtype, shift)
+    logs = model[..., :1, :] + multiply(X, model[..., 1:, :], model.dtype, shift)
     return backend.xp.exp(logs)
 
 

@@ -123,7 +123,7 @@ class Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         _, precision, (coef, X) = inputs.gather(named)
         with backend.computing():
             slopes = coef[:, None] if coef.ndim == 1 else coef.mT
-            predicted = multiply(backend, X, slopes, precision.dtype(backend)) + self.intercept_
+            predicted = multiply(X, slopes, precision.dtype(backend)) + self.intercept_
             if backend.flags(~backend.xp.isfinite(predicted))[0]:
                 require_finite("X", X)
             return predicted[:, 0] if coef.ndim == 1 else predicted

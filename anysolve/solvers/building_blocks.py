@@ -1,4 +1,7 @@
-"""QR, Cholesky and triangular solves, with the same checks and errors on every back end."""
+"""QR, Cholesky and triangular solves, with the same checks and errors on every back end.
+
+They are differentiated by the library itself, so they run in a dtype that autocast leaves alone.
+"""
 
 import math
 from collections.abc import Sequence
@@ -42,16 +45,18 @@ def qr(A: Any) -> tuple[Array, Array]:
     inputs.check_matrix("A", A)
     require_finite("A", A)
     xp, layout = backend.xp, Layout(backend, batch_shape(A), ())
+    dtype = precision.dtype(backend)
+    wide = backend.safe_dtype(dtype)
     with backend.computing():
-        A = backend.cast(A, precision.dtype(backend))
         if math.prod(A.shape) == 0:
+            A = backend.cast(A, dtype)
             return A[..., : min(A.shape[-2:])], A[..., : min(A.shape[-2:]), :]
-        Q, R = backend.qr(layout.members(A))
+        Q, R = backend.qr(layout.members(backend.cast(A, wide)))
         # Householder's diagonal is real in LAPACK, but has a phase in the portable kernel.
         diagonal = xp.linalg.diagonal(R)[:, None, :]
         diagonal = xp.where(diagonal != 0, diagonal, 1.0)
         phase = diagonal / xp.abs(diagonal)
-        Q, R = Q * phase, xp.triu(R * backend.adjoint(phase))
+        Q, R = (backend.cast(x, dtype) for x in (Q * phase, xp.triu(R * backend.adjoint(phase))))
         return layout.restore_members(Q), layout.restore_members(R)
 
 
@@ -129,8 +134,10 @@ def cholesky(S: Any) -> Array:
     [[2.0, 0.0], [1.0, 3.0]]
     """
     backend, precision, (S,) = inputs.gather({"S": S})
+    dtype = precision.dtype(backend)
+    wide = backend.safe_dtype(dtype)
     with backend.computing():
-        return checked_cholesky("S", S, precision.dtype(backend))
+        return backend.cast(checked_cholesky("S", S, wide), dtype)
 
 
 def substitute(T: Array, b: Array, *, lower: bool = True) -> Array:
@@ -148,7 +155,7 @@ def _checked_solve(name: str, T: Any, b: Any, *, lower: bool, twice: bool) -> Ar
     named = {name: T, "b": None if b is ... else b}
     backend, precision, (T, b) = inputs.gather(named, optional=("b",) if b is ... else ())
     _square(name, T)
-    dtype = precision.dtype(backend)
+    dtype = backend.safe_dtype(precision.dtype(backend))
 
     def solvable(backend: Backend, T: Array, b: Array) -> None:
         refuse_nonfinite(backend, name, (backend.xp.tril if lower else backend.xp.triu)(T), _REMEDY)
@@ -169,7 +176,7 @@ def _checked_solve(name: str, T: Any, b: Any, *, lower: bool, twice: bool) -> Ar
         evaluate(solvable, T, b)
         x = substitute(T, b, lower=lower)
         x = substitute(backend.adjoint(T), x, lower=False) if twice else x
-        return x[..., 0] if vector else x
+        return backend.cast(x[..., 0] if vector else x, precision.dtype(backend))
 
 
 @eager

@@ -4,12 +4,18 @@ x = G⁺(AᴴWb + c) with G = AᴴWA + λI, and r = b - Ax. Every derivative is 
 form with the same factor, so the rule serves all methods and can itself be differentiated.
 """
 
-import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from ..backends import Array, Backend, DType
-from .products import multiply, multiply_adjoint
+from .evaluation import evaluate
+from .products import multiply, outer
 from .small import or_one
+
+
+def _sum_if_not_finite(backend: Backend, A: Array) -> tuple[Array] | None:
+    total = backend.xp.sum(A, axis=(-2, -1), keepdims=True)
+    return (total,) if backend.flags(~backend.xp.isfinite(total))[0] else None
 
 
 class Rule:
@@ -34,11 +40,15 @@ class Rule:
         self.weights: Array = None if weights is None else backend.cast(weights, real)
         self.ridge: Array = None if ridge is None else backend.cast(ridge, real)
         b = None if b is None else backend.cast(b, self.dtype)
-        if weights is not None:  # an absent row may hold NaN, which a zero would not cancel
+        # An absent row may hold NaN, which its weight of zero would not cancel.
+        if weights is not None and evaluate(_sum_if_not_finite, self.A)[0] is not None:
             self.A = self._finite_where_absent(self.A)
-            b = None if b is None else self._finite_where_absent(b)
-        self.wide = outputs[1] is not None
-        self.r = self._residual(b, self.x, outputs[1])
+        self.b = b if b is None or weights is None else self._finite_where_absent(b)
+        self.solved_residual = outputs[1]
+
+    @cached_property
+    def r(self) -> Array:
+        return self._residual(self.b, self.x, self.solved_residual)
 
     def _finite_where_absent(self, x: Array) -> Array:
         xp = self.xp
@@ -47,11 +57,11 @@ class Rule:
     def _times(self, x: Array, A: Array = None) -> Array:
         """A x, or with a tangent in place of A, which leaves the column of ones alone."""
         slopes = x[..., int(self.intercept) :, :]
-        product = multiply(self.backend, self.A if A is None else A, slopes, self.dtype)
+        product = multiply(self.A if A is None else A, slopes, self.dtype)
         return product + x[..., :1, :] if self.intercept and A is None else product
 
     def _adjoint_times(self, y: Array, A: Array = None) -> Array:
-        product = multiply_adjoint(self.backend, self.A if A is None else A, y, self.dtype)
+        product = multiply(self.A if A is None else A, y, self.dtype, adjoint=True)
         if not self.intercept:
             return product
         first = self.xp.sum(y, axis=-2, keepdims=True)
@@ -96,7 +106,12 @@ class Rule:
         g = xp.zeros_like(x) if g is None else g
         if h is not None:
             g = g - self._adjoint_times(h)
-        v, u = self._inverse(g)
+        if self.solved_residual is None:  # one pass over A gives both u and r
+            v = self._solve(None, g)[0]
+            both, k = self._times(self._join([v, x])), x.shape[-1]
+            u, self.r = both[..., :k], -both[..., k:] if self.b is None else self.b - both[..., k:]
+        else:
+            v, u = self._inverse(g)
         b_bar = self._weighted(u) if h is None else self._weighted(u) + h
         gradients = [None, b_bar if wanted[1] else None, v if wanted[2] else None, None, None]
         if wanted[0]:
@@ -105,12 +120,15 @@ class Rule:
                 if self.deficient and source is not None:  # the null space turns with A
                     left.append(self._weighted(self._inverse(self._slopes(solution))[1]))
                     right.append(self._null_part(source))
-            gradients[0] = self._outer(self._join(left), self._join(right))
+            # One product: term by term it would peak at three times the size of A.
+            slopes = self._join(right)[..., int(self.intercept) :, :]
+            gradients[0] = outer(self._join(left), slopes, self.A)
         if wanted[3]:
             gradients[3] = self._overlap(u, self.r, axis=(-1,))
         if wanted[4]:
             gradients[4] = -self._overlap(v, self._slopes(x))
-        if wanted[4] and self.wide:  # v is large along the null space, so use λx = AᴴWr + c
+        if wanted[4] and self.solved_residual is not None:
+            # v is large along a wide matrix's null space, so use λx = AᴴWr + c.
             scaled = self._overlap(u, self._weighted(self.r))
             scaled = scaled if self.c is None else scaled + self._overlap(v, self.c)
             gradients[4] = xp.where(
@@ -121,17 +139,6 @@ class Rule:
     def _overlap(self, a: Array, b: Array, axis: tuple[int, ...] = (-2, -1)) -> Array:
         products = self.backend.real(self.backend.adjoint(a).mT * b)
         return self.xp.sum(products, axis=axis, keepdims=True)
-
-    def _outer(self, left: Array, right: Array) -> Array:
-        """left·rightᴴ as one product: term by term it would peak at three times the size of A."""
-        xp, right = self.xp, right[..., int(self.intercept) :, :]
-        if math.prod(self.A.shape[:-2]) == 1 and left.ndim > 2:  # sum over the batch on the way
-            right = xp.broadcast_to(right, (*left.shape[:-2], *right.shape[-2:]))
-            left, right = (
-                xp.reshape(xp.moveaxis(y, -2, 0), (y.shape[-2], -1)) for y in (left, right)
-            )
-        product = multiply(self.backend, left, self.backend.adjoint(right), self.dtype)
-        return xp.reshape(product, self.A.shape) if product.ndim < self.A.ndim else product
 
     def push_forward(self, tangents: Sequence[Array]) -> Sequence[Array]:
         xp, x = self.xp, self.x

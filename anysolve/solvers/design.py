@@ -105,7 +105,7 @@ class Design:
             scale, shift = self.matrix.scale, self.matrix.shift
             return replace(self.plain, matrix=replace(self.plain.matrix, scale=scale, shift=shift))
         present = self.backend.cast(self.whole().weights > 0, self.real_dtype)
-        return replace(self, weights=Columns(present), penalty=None)
+        return replace(self, weights=Columns(present))
 
     # Passes
 
@@ -225,10 +225,19 @@ class Design:
         first = figure(x[:, :1, :]) - figure(self.matrix.shift @ slopes)
         return self.backend.with_first_row(x, first if level is None else first + figure(level))
 
+    @property
+    def rank_shift(self) -> Array:
+        """What the rank rule adds back to the columns, since the input's rounding is relative to
+        the uncentred values. Under a ridge that rounding does not count."""
+        if self.penalty is None:
+            return self.matrix.shift
+        return self.backend.xp.where(self.penalty[:, -1:, :] > 0, 0.0, self.matrix.shift)
+
     def shifted(self, x: Array) -> Array:
+        """From the coordinates of the rank rule to working ones."""
         if not self.intercept:
             return x
-        return self.with_intercept(x[:, :1, :] + self.matrix.shift @ x[:, 1:, :], x[:, 1:, :])
+        return self.with_intercept(x[:, :1, :] + self.rank_shift @ x[:, 1:, :], x[:, 1:, :])
 
     def with_intercept(self, first: Array, slopes: Array) -> Array:
         return stack(self.backend, [first, slopes], 1)
@@ -240,6 +249,11 @@ class Design:
         if not self.intercept:
             return backend.zeros((1, 1, self.columns), self.dtype)
         return backend.xp.concat([backend.zeros((shift.shape[0], 1, 1), self.dtype), shift], axis=2)
+
+    @property
+    def caller_offsets(self) -> Array:
+        units = self.units
+        return self.offsets if units is None else self.offsets / units.mT
 
     @property
     def units(self) -> Array:

@@ -12,7 +12,7 @@ from .groups import blank_geometry
 from .members import stack
 from .protocol import Factor, Geometry, Request, Solved
 from .screening import BadValuesError
-from .small import or_one
+from .small import lengths, or_one
 
 
 def centred(design: Design, values: Array) -> tuple[Array, Array]:
@@ -55,6 +55,8 @@ class DualFactor:
     mean: Array
     rank: Array
     cond: Array
+    #: A long column's coefficient is tiny, yet the intercept and the fit need all its digits.
+    graded: bool
 
     @property
     def method(self) -> str:
@@ -95,6 +97,7 @@ class DualFactor:
         dual = replace(
             request, targets=None, forcing=b, seeded=False, propagate=True, residual=True, dual=True
         )
+        dual.rounding = design.eps if self.graded else request.rounding
         residual, lift = xp.zeros_like(b), 0.0
         if request.forcing is not None:
             c, lift = self._centred_forcing(request.forcing)
@@ -113,11 +116,18 @@ class DualFactor:
         if design.intercept:
             level, slopes = level + lift, x[:, 1:, :]
             x, residual = design.with_intercept(level - self.mean @ slopes, slopes), residual - lift
+        error, doubtful = solved.error + (request.rounding - dual.rounding) / 4, solved.doubtful
+        if self.graded and design.intercept:
+            slip = (error - request.rounding / 4) * lengths(backend, x[:, 1:, :])
+            doubtful = (
+                backend.flags(slip * lengths(backend, self.mean.mT) > lengths(backend, x) / 100)[0]
+                or doubtful
+            )
         x = x if design.units is None else x * design.units
         if request.propagate:
             x = xp.where(xp.all(xp.isfinite(b), axis=1, keepdims=True), x, xp.nan)
         kept = residual if request.residual else None
-        return Solved(x, solved.error, rss, total, level, kept, solved.doubtful)
+        return Solved(x, error, rss, total, level, kept, doubtful)
 
     def geometry(self) -> Geometry:
         """Every row is fitted exactly, so no coefficient can be estimated."""

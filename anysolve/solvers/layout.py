@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ..backends import Array, Backend, backend_of
+from .design import Columns
 
 Shape = tuple[int, ...]
 
@@ -56,6 +57,15 @@ class Layout:
         if math.prod(x.shape[:-2]) == 1:
             return xp.reshape(x, (1, *core))
         return xp.reshape(xp.broadcast_to(x, self.own + core), (self.count, *core))
+
+    def columns(self, x: Array) -> Columns:
+        """`members` for bulk data: one that only some batch axes share is indexed, not copied."""
+        own = math.prod(x.shape[:-2])
+        if own in (1, self.count) or self.count == 0:
+            return Columns(self.members(x))
+        xp = self.backend.xp
+        numbers = xp.reshape(self.backend.arange(own), (*x.shape[:-2], 1, 1))
+        return Columns(xp.reshape(x, (own, *x.shape[-2:])), self.members(numbers)[:, 0, 0])
 
     def targets(self, x: Array) -> Array:
         if x is None or not self._folded:

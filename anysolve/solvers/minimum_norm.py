@@ -155,7 +155,10 @@ class DeficientFactor:
 
         if self._wide:
             selector = backend.cast(self.pivots.selector(design), design.dtype)
-            basic = Geometry(padded(selector.mT @ basic.root, 2), basic.shift @ selector)
+            # The level is the fit at the centre of all columns, not just the independent ones.
+            keep = self.pivots.keep(design).mT
+            shift = backend.xp.where(keep, basic.shift @ selector, design.caller_offsets)
+            basic = Geometry(padded(selector.mT @ basic.root, 2), shift)
         order = backend.cast(self.pivots.order, backend.index_dtype)
         return Geometry(basic.root, basic.shift, padded(self.significant, 1), padded(order, 1))
 

@@ -65,7 +65,7 @@ def _derivative(A: Array, P: Array, change: Array) -> Array:
         return adjoint(_derivative(adjoint(A), adjoint(P), adjoint(change)))
 
     def times(*factors: Array) -> Array:
-        return reduce(lambda a, b: multiply(backend, a, b, P.dtype), factors)
+        return reduce(lambda a, b: multiply(a, b, P.dtype), factors)
 
     moved, covariance = times(P, change), times(P, adjoint(P))
     small = adjoint(moved) - times(P, A, adjoint(moved)) - moved

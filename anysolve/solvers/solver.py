@@ -40,7 +40,7 @@ class Outputs(NamedTuple):
 def make_design(
     backend: Backend,
     count: int,
-    A: Array,
+    A: Array | Columns,
     weights: Array = None,
     ridge: Array = None,
     *,
@@ -49,9 +49,10 @@ def make_design(
 ) -> Design:
     """The design for arrays with one batch axis."""
     dtype = backend.floating(double=True, complex_=complex_)
-    kind, bits = backend.describe(A.dtype)
+    matrix = A if isinstance(A, Columns) else Columns(A)
+    kind, bits = backend.describe(matrix.data.dtype)
     rounding = epsilon(backend, backend.floating(double=kind == "exact" or bits > 32))
-    design = Design(backend, count, Columns(A), dtype, rounding, intercept=intercept)
+    design = Design(backend, count, matrix, dtype, rounding, intercept=intercept)
     if weights is not None:
         design.weights = Columns(weights)
     if ridge is not None:
@@ -99,11 +100,17 @@ class LeastSquares:
     precise: bool = False
     #: A solve inside a derivative: NaN flows through it, and it reports nothing.
     quiet: bool = False
+    #: Keep x in working precision: the derivative rule forms b - Ax and Av, which cancel.
+    unrounded: bool = False
 
     differentiable = 2
 
     def __call__(self, *inputs: Array) -> Outputs:
-        return Outputs(*backend_of(inputs[0]).apply(self, *inputs))
+        backend = backend_of(inputs[0])
+        if self.unrounded or not backend.tracks_gradients(*inputs):
+            return Outputs(*backend.apply(self, *inputs))
+        x, *others = backend.apply(replace(self, unrounded=True), *inputs)
+        return Outputs(backend.cast(x, self.precision.dtype(backend)), *others)
 
     def evaluate(self, backend: Backend, *inputs: Array) -> Sequence[Array]:
         A, b, c, weights, ridge = inputs
@@ -128,7 +135,7 @@ class LeastSquares:
 
         key = (backend, tuple(size for size in layout.own if size != 1), self.precision.complex_)
         if key not in factored.factors:
-            matrices = (layout.members(each) for each in (A, weights, ridge))
+            matrices = layout.columns(A), layout.members(weights), layout.members(ridge)
             kinds = {"complex_": self.precision.complex_, "intercept": factored.intercept}
             design = make_design(backend, layout.count, *matrices, **kinds)
             design = design if factored.prepare is None else factored.prepare(design, layout)
@@ -142,6 +149,7 @@ class LeastSquares:
         request.residual = design.rows < design.columns
         regression = options.regression and not self.quiet
 
+        dtype = design.dtype if self.unrounded else dtype
         kept = {"x": dtype, "error": real, "rss": design.real_dtype if regression else real}
         kept |= {"residual": dtype} if request.residual else {}
         kept |= {"total": design.real_dtype, "level": design.dtype} if regression else {}

@@ -43,7 +43,7 @@ def decompose(design: Design, matrix: Array, rcond: float | None) -> tuple[Array
     backend, xp = design.backend, design.backend.xp
     if design.intercept:
         ones = matrix[:, :, :1]
-        matrix = stack(backend, [ones, matrix[:, :, 1:] + ones * design.matrix.shift], 2)
+        matrix = stack(backend, [ones, matrix[:, :, 1:] + ones * design.rank_shift], 2)
     lengths = or_one(backend, xp.sqrt(backend.squares(matrix)))
     U, values, directions = backend.svd(matrix / lengths)
     values = values[..., None]

@@ -165,9 +165,7 @@ class TallFactor:
         return root if isinstance(design.weight_scale, float) else root * design.weight_scale**0.5
 
     def geometry(self) -> Geometry:
-        design = self.root.design
-        shift = design.offsets if design.units is None else design.offsets / design.units.mT
-        return Geometry(self.caller_root(), shift)
+        return Geometry(self.caller_root(), self.root.design.caller_offsets)
 
     def pseudo_inverse(self) -> Array:
         design, root = self.root.design, self.root.matrix

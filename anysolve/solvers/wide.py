@@ -30,6 +30,8 @@ class _Survey:
     penalised: Array
     #: σ₁ of the scaled columns.
     top: Array
+    #: Some columns are a thousand times longer than others.
+    graded: bool = False
 
 
 def _survey(design: Design) -> _Survey:
@@ -76,10 +78,10 @@ def factor_wide(design: Design, targets: Columns | None, options: Options) -> Fa
         ridged = (ridge > 0) & ~(
             xp.isfinite(shortest) & (ridge < (64 * design.eps) ** 2 * shortest)
         )
-    checks = [odd, ridged, ~ridged, longest > 16 * shortest]
+    checks = [odd, ridged, ~ridged, longest > 16 * shortest, longest > 1e6 * shortest]
     if targets is not None and not options.propagate:
         checks.append(~xp.isfinite(design.whole().unshifted(targets)))
-    any_odd, any_ridged, any_plain, uneven, *spoilt = backend.flags(*checks)
+    any_odd, any_ridged, any_plain, uneven, survey.graded, *spoilt = backend.flags(*checks)
     if any(spoilt):
         raise BadValuesError
 
@@ -121,7 +123,7 @@ def _dual_design(design: Design, survey: _Survey, ridge: Array) -> Design:
     if weights is None:
         ones = backend.full((1, design.rows, 1), 1, design.real_dtype)
         return replace(survey.dual, penalty=None if ridge is None else ridge * ones)
-    pin = or_one(backend, backend.frobenius(survey.dual.matrix.data))
+    pin = or_one(backend, backend.frobenius(survey.dual.whole().matrix()))
     penalty = xp.zeros_like(weights) if ridge is None else ridge / or_one(backend, weights)
     return replace(survey.dual, penalty=xp.where(weights > 0, penalty, pin))
 
@@ -135,7 +137,9 @@ def _with_ridge(design: Design, survey: _Survey, options: Options) -> Factor:
     position = design.columns - design.rows - 1
     loosest = xp.sort(survey.penalised, axis=1)[:, position : position + 1, :]
     cond = xp.where(survey.top > 1, survey.top, 1.0) * xp.sqrt(loosest / ridge)
-    return DualFactor(design, factor, ridge, survey.mean, counts(design, design.columns), cond)
+    return DualFactor(
+        design, factor, ridge, survey.mean, counts(design, design.columns), cond, survey.graded
+    )
 
 
 def _scaled_cond(design: Design, survey: _Survey, gram: Array) -> Array:
@@ -166,7 +170,7 @@ def _without_ridge(design: Design, survey: _Survey, options: Options, *, uneven:
         return screened(design, None, options, _by_pivots)
 
     def by_dual(design: Design, factor: Factor, mean: Array, rank: Array, cond: Array) -> Factor:
-        return DualFactor(design, factor, None, mean, rank, cond)
+        return DualFactor(design, factor, None, mean, rank, cond, survey.graded)
 
     if options.method == "svd":
         return by_pivots(design)
