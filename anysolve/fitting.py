@@ -60,7 +60,12 @@ def fit(
     settings = Settings(
         intercept, weights, weight_kind, ridge, method, precise, cov_type, clusters, lags, missing
     )
-    if hasattr(X, _DASK) or hasattr(y, _DASK) or hasattr(weights, _DASK):
+    if (
+        hasattr(X, _DASK)
+        or hasattr(y, _DASK)
+        or hasattr(weights, _DASK)
+        or hasattr(clusters, _DASK)
+    ):
         from .streaming.dask_fit import fit_dask
 
         return fit_dask(X, y, settings)

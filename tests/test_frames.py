@@ -234,3 +234,69 @@ def test_messy_files(shared, library):
         )
         assert_allclose(np.sort(found.stderr), np.sort(peer.bse), rtol=1e-8)
         assert found.predict(frame).shape == (len(plain),)
+
+
+def test_columns_keep_the_kind_they_had_in_training(rng):
+    frame = houses(rng).astype({"rooms": "category"}).rename(columns={"age": "age.years"})
+    found = anysolve.fit_formula(
+        "price ~ rooms + age.years + C(region, contr.treatment('south'))", frame
+    )
+    rows = frame[frame.region == "east"][:3]
+    expected = found.predict(frame)[frame.region == "east"][:3]
+    for new in (rows, rows.astype({"rooms": float}), rows.astype(object), rows.to_dict("list")):
+        assert_allclose(found.predict(new), expected)
+    with pytest.raises(ValueError, match="category 0"):
+        found.predict(rows.assign(region=0))
+    with pytest.raises(TypeError, match="held numbers in training"):
+        found.predict(rows.assign(**{"age.years": "old"}))
+
+
+def test_narrow_integers_do_not_overflow():
+    age = np.arange(20, 80, dtype=np.int8)
+    frame = pd.DataFrame({"age": age, "y": 1 + age.astype(float) ** 2})
+    assert_allclose(anysolve.fit_formula("y ~ I(age**2)", frame).params, [1, 1])
+
+
+def test_each_column_keeps_its_own_rounding(rng, convert):
+    """The float32 copy is collinear, and the float64 seconds, which float32 would lose, are not."""
+    x, seconds = rng.random(200, np.float32), 1.7e9 + rng.permutation(200)
+    frame = convert(
+        pd.DataFrame({"x": x, "z": x + 2, "t": seconds, "y": 4 * x + (seconds - 1.7e9)})
+    )
+    for call in (
+        lambda: anysolve.fit(frame[["x", "z", "t"]], frame["y"]),
+        lambda: anysolve.fit(frame[["x", "z", "t"]], frame["y"], method="svd"),
+        lambda: anysolve.fit_formula("y ~ x + z + t", frame),
+    ):
+        with pytest.warns(anysolve.CollinearityWarning, match=r"Intercept, x, z\."):
+            assert_allclose(call().coef, [2, 2, 1], rtol=1e-5)
+
+
+def test_one_row_as_a_series(rng):
+    frame = houses(rng)
+    found = anysolve.fit(frame[FEATURES], frame.price)
+    assert_allclose(found.predict(frame.iloc[0][::-1]), found.predict(frame)[:1])
+
+
+def test_rows_without_a_cluster_are_dropped_from_diagnostics_too(rng):
+    frame = houses(rng)
+    frame.iloc[:5, 4] = None
+    options = {"cov_type": "cluster", "missing": "drop"}
+    found = anysolve.fit_formula("price ~ age", frame, clusters="street", weights="w", **options)
+    assert_array_equal(np.isnan(found.diagnose(frame).leverage), np.arange(80) < 5)
+    assert 0 < found.score(frame[["price", "age"]]) < 1
+    with pytest.raises(ValueError, match="missing cluster label"):
+        anysolve.fit(frame.age, frame.price, clusters=frame.street, **options).diagnose(
+            frame.age, frame.price
+        )
+
+
+def test_dates_in_a_formula(rng):
+    frame = houses(rng).assign(sold=pd.date_range("2020", periods=80, freq="MS"))
+    with pytest.raises(TypeError, match="'sold' holds dates"):
+        anysolve.fit_formula("price ~ sold", frame)
+    found = anysolve.fit_formula("price ~ I(sold.dt.year)", frame)
+    assert_allclose(
+        found.predict(frame),
+        anysolve.fit(frame.sold.dt.year, frame.price).predict(frame.sold.dt.year),
+    )

@@ -267,3 +267,24 @@ def test_ridge_cv_is_exact_leave_one_out(lib, rng, shape, intercept, weighted):
 def test_bad_arguments(rng, call, message):
     with pytest.raises(ValueError, match=message):
         call(*sample(rng))
+
+
+def test_bisquare_when_most_targets_are_zero(rng):
+    X, y = rng.standard_normal((60, 3)), np.r_[rng.uniform(5, 50, 8), np.zeros(52)]
+    assert_allclose(anysolve.fit_robust(X, y, loss="bisquare").params, 0, atol=1e-12)
+
+
+@pytest.mark.parametrize("loss", ["huber", "bisquare"])
+def test_many_tiny_robust_fits_all_settle(rng, loss):
+    X, y = rng.standard_normal((3000, 20, 2)), rng.standard_t(2, (3000, 20))
+    found = anysolve.fit_robust(X, y, loss=loss)
+    again = anysolve.fit(X, y, weights=found.diagnose(X, y).weights)
+    assert_allclose(found.params, again.params, atol=1e-6)
+
+
+def test_local_skips_absent_rows(rng):
+    x, y, w = rng.random(50), rng.random(50), np.arange(50) > 0
+    x[0] = np.nan
+    assert_allclose(
+        anysolve.fit_local(x, y, weights=w), [np.nan, *anysolve.fit_local(x[1:], y[1:])]
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import linear_model
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from test_rank import dummy_trap
@@ -162,3 +162,17 @@ def test_pipelines_and_searches(rng):
 def test_what_is_lacking_is_refused(rng, estimator):
     with pytest.raises(ValueError, match="not supported"):
         estimator.fit(*data(rng))
+
+
+def test_groups_and_a_scorer_that_reads_the_estimator(rng):
+    X, y, _ = data(rng)
+    groups = np.arange(40) % 5
+
+    def scorer(estimator, X, y):
+        return -np.abs(X @ estimator.coef_ + estimator.intercept_ - y).mean()
+
+    found = ours.RidgeCV(ALPHAS, cv=GroupKFold(), scoring=scorer).fit(X, y, groups=groups)
+    peer = linear_model.RidgeCV(
+        ALPHAS, cv=list(GroupKFold().split(X, y, groups)), scoring=scorer
+    ).fit(X, y)
+    assert_allclose([found.alpha_, found.best_score_], [peer.alpha_, peer.best_score_])

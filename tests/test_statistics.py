@@ -423,3 +423,25 @@ def test_plot(rng, rows):
             len(each.get_offsets()) <= 4000 for axes in figure.axes for each in axes.collections
         )
         pyplot.close(figure)
+
+
+def test_changing_a_result_does_not_change_the_fit(rng):
+    X, y = sample(rng)
+    found = anysolve.fit(X, np.c_[y, -y])
+    before = str(found.summary())
+    for name in ("params", "coef", "intercept", "stderr", "fvalue", "sigma"):
+        getattr(found, name)[...] = 0
+    assert str(found.summary()) == before
+
+
+def test_influence_is_refused_for_other_rows_or_weights(rng):
+    (X, y), w = sample(rng), rng.uniform(2, 9, 60)
+    found = anysolve.fit(X, y, weights=w)
+    assert_allclose(
+        found.diagnose(X[:9], y[:9], weights=w[:9]).leverage,
+        found.diagnose(X, y, weights=w).leverage[:9],
+    )
+    for rows in (found.diagnose(X, y, weights=1 / w), found.diagnose(3 * X, y, weights=w)):
+        assert rows.residuals.shape == (60,)
+        with pytest.raises(anysolve.InferenceError, match="not the rows and weights"):
+            _ = rows.leverage

@@ -167,7 +167,7 @@ def test_function_transforms(core, intercept):
 
     def plain(A, b, ridge):
         A, b = (A - A.mean(0), b - b.mean()) if intercept else (A, b)
-        return torch.linalg.solve(A.mT @ A + ridge * torch.eye(core[1], device=DEVICE), A.mT @ b)
+        return torch.linalg.inv(A.mT @ A + ridge * torch.eye(core[1], device=DEVICE)) @ (A.mT @ b)
 
     func = torch.func
     for transform in (
@@ -178,6 +178,7 @@ def test_function_transforms(core, intercept):
         lambda f: func.grad(lambda A: func.vmap(f, (None, 0, 0))(A, b, ridge).square().sum())(A[0]),
         lambda f: func.jvp(f, (A[0], b[0], ridge[0]), (A[1], b[1], ridge[1])),
         lambda f: func.jacrev(f)(A[0], b[0], ridge[0]),
+        lambda f: func.jacfwd(func.jacfwd(lambda b: f(A[0] + b[:, None], b, ridge[0])))(b[0]),
         lambda f: func.hessian(lambda A: f(A, b[0], ridge[0]).square().sum())(A[0]),
     ):
         assert_close(transform(ours), transform(plain))

@@ -205,8 +205,9 @@ class Backend:
         """aᴴb, summed over the rows."""
         # A long, skinny product fills few of a GPU's cores. It also piles up rounding, as does a
         # CPU's matrix-vector product, which on sorted rows errs the same way at every step.
-        rows, run = a.shape[1], self.run_length if self.accelerated else 128
-        if rows < 4 * run or not (self.accelerated or b.shape[2] <= 4):
+        rows, skinny = a.shape[1], b.shape[2] <= 4
+        run = (256 if self.accelerated else 128) if skinny else self.run_length
+        if rows < 4 * run or not (self.accelerated or skinny):
             return self.matmul(self.adjoint(a), b)
         xp, whole = self.xp, rows - rows % run
         a_runs = xp.reshape(a[:, :whole, :], (a.shape[0], whole // run, run, a.shape[2]))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 
 class Differentiable(torch.autograd.Function):
@@ -34,9 +35,10 @@ class Differentiable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        saved = ctx.saved_tensors
+        saved = [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
         inputs, outputs = saved[: ctx.input_count], saved[ctx.input_count :]
-        with ctx.backend.computing():
+        # torch turns forward mode off in here, which would silently drop the terms of an outer jvp.
+        with ctx.backend.computing(), forward_ad._set_fwd_grad_enabled(True):
             changes = ctx.operation.push_forward(inputs, outputs, tangents[2:])
         return (*changes, *(None,) * (ctx.output_count - len(changes)))
 

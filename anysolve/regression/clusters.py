@@ -19,7 +19,7 @@ def _is_column(value: Any, rows: int) -> bool:
     )
 
 
-def _from_list(labels: Any) -> np.ndarray:
+def from_list(labels: Any) -> np.ndarray:
     array = np.asarray(labels)
     return np.asarray(labels, object) if array.dtype.kind == "U" else array  # or NaN would be "nan"
 
@@ -31,7 +31,7 @@ def _label_columns(clusters: Any, rows: int) -> list[Array]:
     elif isinstance(clusters, list | tuple) and all(_is_column(each, rows) for each in clusters):
         columns = [column for each in clusters for column in _label_columns(each, rows)]
     else:
-        labels = clusters if inputs.is_array(clusters) else _from_list(clusters)
+        labels = clusters if inputs.is_array(clusters) else from_list(clusters)
         columns = [labels[:, j] for j in range(labels.shape[1])] if labels.ndim == 2 else [labels]
     if len(columns) not in (1, 2) or any(tuple(column.shape) != (rows,) for column in columns):
         raise ValueError(
@@ -41,9 +41,15 @@ def _label_columns(clusters: Any, rows: int) -> list[Array]:
     return columns
 
 
+def _equals_itself(label: Any) -> bool:
+    """NaN does not, and pandas' NA declines to say."""
+    same = label == label
+    return same is True or same is np.True_
+
+
 def _unlabelled(labels: Array) -> Array:
     if isinstance(labels, np.ndarray) and labels.dtype == object:
-        return np.array([each is None or each != each for each in labels], bool)
+        return np.array([each is None or not _equals_itself(each) for each in labels], bool)
     return labels != labels
 
 

@@ -29,6 +29,8 @@ class Data:
     targets: list[str] | None = None
     #: (..., m, 1): rows that were dropped for holding a NaN. None where none were looked for.
     incomplete: Array = None
+    #: Which features of a frame were single precision.
+    single: Sequence[bool] = ()
     #: What to tell the caller about a NaN.
     remedy: str = "Remove or fill it."
 
@@ -127,13 +129,17 @@ def read(
     With `lazy`, the X of a large frame may be a `ColumnStack`, which only a tall solve can read.
     """
     found_columns = found_targets = stack = None
+    single: list[bool] = []
     if any(map(frames.is_frame, (X, y, weights))):
         frames.check_indexes({"X": X, "y": y, "weights": weights})
         (X, found_columns), (y, found_targets) = unframe("X", X, columns), unframe("y", y, targets)
         weights = unframe("weights", weights)[0]
-        if lazy and isinstance(X, FrameValues) and isinstance(X.array, ColumnStack):
+        if isinstance(X, FrameValues) and isinstance(X.array, ColumnStack):
+            single = [each.dtype.kind == "f" and each.itemsize < 8 for each in X.array.columns]
             rows, width = X.array.shape
-            if rows > max(4 * width, 4096):  # a stand-in of the same shape goes through the checks
+            if lazy and rows > max(
+                4 * width, 4096
+            ):  # a stand-in of the same shape goes through the checks
                 stack, X = (
                     X.array,
                     FrameValues(np.broadcast_to(X.array.dtype.type(0), (rows, width))),
@@ -149,4 +155,6 @@ def read(
     inputs.check_batches({"X": X, "y": y, "weights": weights})
     if stack is not None:
         X = stack if backend is NUMPY else inputs.move(backend, np.asarray(stack))
-    return Data(backend, precision, X, y, weights, vector, found_columns, found_targets)
+    return Data(
+        backend, precision, X, y, weights, vector, found_columns, found_targets, single=single
+    )

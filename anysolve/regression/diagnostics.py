@@ -11,7 +11,7 @@ from ..solvers.evaluation import evaluate
 from ..solvers.members import spread
 from ..solvers.protocol import Options
 from ..solvers.small import epsilon, lengths
-from . import distributions
+from . import clusters, distributions
 from .data import Data
 from .outcomes import Test
 from .rows import Rows, arrays
@@ -72,17 +72,19 @@ class Diagnostics:
     def __init__(self, fit: "Fit", X: Any, y: Any, weights: Any) -> None:
         backend, xp, state, model = fit._backend, fit._backend.xp, fit._state, fit._model
         self._fit, self._backend = fit, backend
+        encoder = fit._encoder
+        weights = weights if encoder is None else encoder.weights(X, weights)
         data = fit._data(X, y, weights)
-        self._check(
-            data,
-            given=weights is not None or (fit._encoder is not None and fit._encoder.has_weights),
-        )
+        if encoder is not None and (labels := encoder.clusters(X)):
+            data = clusters.read_labels(data, labels, model.missing)[0]
+        self._check(data, given=weights is not None)
+        self._foreign = False
         real = state.rss.dtype
         fitted = backend.detach(fit._predicted(data.X, state.level.dtype))
         residuals = backend.cast(data.y, fitted.dtype) - fitted
         self._incomplete = data.incomplete
         weights = backend.full((fitted.shape[-2], 1), 1, real)
-        weights = weights if data.weights is None else backend.cast(data.weights, real)
+        weights = weights if data.weights is None else xp.astype(data.weights, real, copy=True)
         self._present = weights > 0
         self._repeats = (
             weights if model.weight_kind == "frequency" else backend.cast(self._present, real)
@@ -105,6 +107,7 @@ class Diagnostics:
             if state.aliases is not None:  # a wide fit passes through every row, and keeps no root
                 exact = (fit._inference.df_resid == 0) & self._present
                 self._leverage = xp.where(exact, 1.0, self._leverage)
+            self._foreign = self._are_other_rows()
             variances = replace(
                 data, y=self._scaled**2, weights=None if data.weights is None else self._repeats
             )
@@ -128,7 +131,22 @@ class Diagnostics:
         if model.missing != "propagate":
             data.require_finite()
 
+    def _are_other_rows(self) -> bool:
+        """The leverages of the rows fitted add up to the rank; those of a subset, to less."""
+        backend, inference = self._backend, self._fit._inference
+        count, nobs = backend.sum(self._repeats), self._fit._state.nobs
+        excess = backend.sum(self._repeats * self._leverage) / inference.rank - 1
+        if backend.flags(count > nobs * 1.000001)[0] and self._fit._state.clusters is not None:
+            raise ValueError(
+                "X has more complete rows than were fitted. If some were dropped for a missing "
+                "cluster label, set their y to NaN."
+            )
+        wrong = (count > nobs * 1.000001) | (excess > 0.01) | ((count >= nobs) & (excess < -0.01))
+        return backend.flags(wrong)[0]
+
     def _refusal(self) -> str | None:
+        if self._foreign:
+            return "these are not the rows and weights that were fitted. Pass those"
         kind = self._fit._model.kind
         if kind in _NO_INFLUENCE and not (kind == "gls" and self._fit._model.weight_kind):
             return f"this is a {kind} fit, and {_NO_INFLUENCE[kind]}"
@@ -150,7 +168,7 @@ class Diagnostics:
 
     def _shared_rows(self, x: Array) -> Array:
         """(..., rows), for a result that is the same for every target."""
-        return self._backend.xp.asarray(self._fit._unstacked(self._blanked(x))[..., 0], copy=True)
+        return self._fit._unstacked(self._blanked(x))[..., 0] * 1
 
     def _by_design(self, x: Array) -> Array:
         return self._rows(x) if self._fit._model.stacked else self._shared_rows(x)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..backends.column_stack import ColumnStack
 
+_BY_POSITION = "Add or rename them, or pass .to_numpy() to go by position."
 _LIBRARIES = ("pandas", "polars", "pyarrow", "narwhals")
 
 
@@ -75,23 +76,24 @@ def _numbers(name: str, series: Any) -> np.ndarray:
 
 def labels(series: Any) -> np.ndarray:
     """A series of any type, with None for its nulls."""
-    values = np.asarray(series.to_numpy())
-    return (
-        np.where(series.is_null().to_numpy(), np.array(None), values)
-        if series.null_count()
-        else values
-    )
+    if not series.null_count():
+        return np.asarray(series.to_numpy())
+    return np.where(series.is_null().to_numpy(), np.array(None), np.array(series.to_list(), object))
 
 
-def select(name: str, value: Any, wanted: Sequence[str]) -> list[Any]:
-    by_name = {str(series.name): series for series in series_of(value)}
-    if absent := [column for column in wanted if column not in by_name]:
+def _positions(name: str, present: Sequence[Any], wanted: Sequence[str], remedy: str) -> list[int]:
+    places = {str(label): i for i, label in enumerate(present)}
+    if absent := [column for column in wanted if column not in places]:
         raise ValueError(
-            f"{name} lacks the column{'s' * (len(absent) > 1)} {', '.join(map(repr, absent))} that "
-            f"the model was fitted on. Add or rename them, or pass {name}.to_numpy() "
-            "to go by position."
+            f"{name} lacks the column{'s' * (len(absent) > 1)} {', '.join(map(repr, absent))} "
+            f"that the model needs. {remedy}"
         )
-    return [by_name[column] for column in wanted]
+    return [places[column] for column in wanted]
+
+
+def select(name: str, value: Any, wanted: Sequence[str], remedy: str = _BY_POSITION) -> list[Any]:
+    columns = series_of(value)
+    return [columns[i] for i in _positions(name, [each.name for each in columns], wanted, remedy)]
 
 
 def to_array(
@@ -102,7 +104,13 @@ def to_array(
     A frame becomes a `ColumnStack`, which copies nothing.
     """
     if not is_table(value):
+        import narwhals as nw
+
         series = wrap(value)
+        index: Any = nw.maybe_get_index(series)
+        labelled = index is not None and index.dtype.kind == "O"
+        if wanted and labelled and (len(wanted) > 1 or wanted[0] in index):  # one row of a frame
+            return np.array(value.iloc[_positions(name, index, wanted, _BY_POSITION)], float), None
         unnamed = series.name is None or series.name == ""
         return _numbers(name, series), None if unnamed else [str(series.name)]
     columns = series_of(value) if wanted is None else select(name, value, wanted)

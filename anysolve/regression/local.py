@@ -153,6 +153,8 @@ def _smooth(data: Data, points: Array, span: float, *, intercept: bool) -> Array
     present = xp.take(present, xp.argsort(xp.take(data.X[:, 0], present)))
     X, y = backend.take(data.X, present), backend.take(data.y, present)
     prior = None if data.weights is None else backend.take(data.weights, present)
+    known = xp.all(xp.isfinite(points), axis=1, keepdims=True)  # an absent row may hold NaN
+    points = xp.where(known, points, X[:1, :])
     order, total = xp.argsort(points[:, 0]), points.shape[0]
     # A power of two brings the features into range and leaves ties in distance exact.
     spread = lengths(backend, X - xp.mean(X, axis=0)) / math.sqrt(X.shape[0])
@@ -191,4 +193,6 @@ def _smooth(data: Data, points: Array, span: float, *, intercept: bool) -> Array
     runs = [slice(low, min(low + length, total)) for low in range(0, total, length)]
     shares = backend.share(lambda some: [fitted(run) for run in some], runs)
     parts = [part for share in shares for part in share]
-    return backend.take(xp.concat(parts, axis=0), xp.argsort(order)) if parts else y[:0, :]
+    if not parts:
+        return y[:0, :]
+    return xp.where(known, backend.take(xp.concat(parts, axis=0), xp.argsort(order)), xp.nan)

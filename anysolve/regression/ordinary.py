@@ -1,6 +1,7 @@
 """Ordinary, weighted and ridge regression on data in memory."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..backends import eager
@@ -21,15 +22,23 @@ _REMEDY = (
 
 @eager
 def fit_in_memory(
-    X: Any, y: Any, settings: Settings, *, adapter: bool = False, ridge_by_target: bool = False
+    X: Any,
+    y: Any,
+    settings: Settings,
+    *,
+    adapter: bool = False,
+    ridge_by_target: bool = False,
+    single: Sequence[bool] = (),
 ) -> Fit:
     """`anysolve.fit`, for arrays and data frames.
 
     For an `adapter`, collinearity draws no warning and a ridge fit keeps an accurate factor too.
+    `single` marks the features that were computed from single-precision ones.
     """
     intercept, missing = settings.intercept, settings.missing
     lazy = intercept and missing == "raise" and settings.method == "auto" and not ridge_by_target
     data = read(X, y, settings.weights, lazy=lazy)
+    data.single = single or data.single
     if missing == "raise" and not adapter:
         data.remedy = _REMEDY
     backend, robust = data.backend, settings.cov_type != "classical"

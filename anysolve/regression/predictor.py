@@ -18,8 +18,7 @@ class Encoder(Protocol):
 
     formula: str
 
-    @property
-    def has_weights(self) -> bool: ...
+    def clusters(self, frame: Any) -> list[Any]: ...
 
     def features(self, frame: Any) -> Any: ...
 
@@ -55,17 +54,17 @@ class Predictor:
 
     def _by_row(self, x: Array) -> Array:
         """(..., rows, k), or (..., rows) for vector targets."""
-        x = self._unstacked(x)
+        x = self._unstacked(x) * 1  # a copy: changing a result must not change the fit
         return x[..., 0] if self._model.vector else x
 
     def _by_target(self, x: Array) -> Array:
-        return per_target(self._unstacked(x), vector=self._model.vector)
+        return per_target(self._unstacked(x) * 1, vector=self._model.vector)
 
     def _by_member(self, x: Array) -> Array:
         if self._model.stacked:
             x = self._unstacked(x)
-            return per_member(x[..., :1], x)
-        return per_member(x, self._state.params)
+            return per_member(x[..., :1] * 1, x)
+        return per_member(x * 1, self._state.params)
 
     def _count(self, x: Array) -> Array:
         backend = self._backend
@@ -83,9 +82,7 @@ class Predictor:
     @property
     def params(self) -> Array:
         """The intercept, if there is one, and then `coef`."""
-        params = self._state.params
-        params = params[..., 0].mT if self._model.stacked else params
-        return params[..., 0] if self._model.vector else params
+        return self._by_row(self._state.params)
 
     @property
     def coef(self) -> Array:
@@ -155,7 +152,7 @@ class Predictor:
         model = self._model
         if self._encoder is not None:
             y = self._encoder.targets(X) if y is None else y
-            X, weights = self._encoder.features(X), self._encoder.weights(X, weights)
+            X = self._encoder.features(X)
         elif y is None:
             raise TypeError("y is missing. Only a formula fit finds it in the frame.")
         data = read(

@@ -91,7 +91,7 @@ class Fit(Predictor):
     @_inferential
     def stderr(self) -> Array:
         """Standard errors, from the chosen covariance, shaped as `params`."""
-        return self._by_row(self._inference.stderr + 0)
+        return self._by_row(self._inference.stderr)
 
     @property
     @_inferential
@@ -145,13 +145,13 @@ class Fit(Predictor):
     @_inferential
     def fvalue(self) -> Array:
         """The F statistic for all slopes being zero, under the chosen covariance."""
-        return self._by_target(self._inference.overall_f[0] + 0)
+        return self._by_target(self._inference.overall_f[0])
 
     @property
     @_inferential
     def f_pvalue(self) -> Array:
         """The p-value of `fvalue`."""
-        return self._by_target(self._inference.overall_f[1] + 0)
+        return self._by_target(self._inference.overall_f[1])
 
     @property
     @_inferential

@@ -18,7 +18,7 @@ from .settings import check_intercept
 from .solving import observations, solve
 from .state import Model, State
 
-MOST_ITERATIONS = 500
+MOST_ITERATIONS = 2000
 
 
 class Reweighted:
@@ -87,7 +87,8 @@ class Reweighted:
         if self.prior is not None:
             y = self.xp.where(self.prior > 0, y, 0.0) * self.xp.sqrt(self.prior)
         given = epsilon(backend, self.data.precision.real_dtype(backend))
-        return self.median_size(y) * (given / 2 + 16 * epsilon(backend, self.dtype))
+        size, mean = self.median_size(y), self.xp.mean(self.xp.abs(y), axis=-2, keepdims=True)
+        return self.xp.where(size > 0, size, mean) * (given / 2 + 16 * epsilon(backend, self.dtype))
 
     def iterate(
         self, state: State, weigh: Callable[[Array], tuple[Array, Array]]
@@ -98,7 +99,7 @@ class Reweighted:
         tolerance = 1e-8 if eps < 1e-10 else 1e-6 if backend.has_float64 else 1e-4
         residuals, count = self.residuals(state), self.data.X.shape[-2]
         noise = self.rounding() * (epsilon(backend, self.dtype) / eps)
-        for _ in range(MOST_ITERATIONS):
+        for iteration in range(MOST_ITERATIONS):
             weights, scale = weigh(residuals)
             state = self.solve(weights)
             previous, residuals = residuals, self.residuals(state)
@@ -108,6 +109,8 @@ class Reweighted:
             place = first_where(backend, moving) or ()
             if not place:
                 return state, residuals
+            if iteration >= 50:  # half steps have the same fixed point, and break a cycle
+                residuals = (residuals + previous) / 2
         raise ConvergenceError(
             f"The {self.model.kind} fit{in_member(place[:-2])} did not settle in {MOST_ITERATIONS} "
             'iterations. Use fewer features or more rows; for a robust fit, try loss="huber".'

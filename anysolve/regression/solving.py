@@ -51,7 +51,7 @@ def solve(
     """
     options = options or Options(statistics=ridge is None)
     options.regression = True
-    factored = Factored(options, data.labels(), intercept, prepare=prepare)
+    factored = Factored(options, data.labels(), intercept, prepare=prepare, single=data.single)
     if rows != 0:
         rows = data.X.shape[-2] if rows is None else rows
         factored.review = partial(

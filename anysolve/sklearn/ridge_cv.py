@@ -1,14 +1,15 @@
 """`RidgeCV`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from inspect import signature
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import check_cv
 
-from ..backends import NUMPY, Array, backend_of
+from ..backends import NUMPY, Array
 from ..regression.data import read
 from ..regression.ridge_cv import check_ridges, leave_one_out
 from ..solvers import inputs
@@ -45,11 +46,15 @@ class RidgeCV(Linear):
         self.cv, self.gcv_mode = cv, gcv_mode
         self.store_cv_results, self.alpha_per_target = store_cv_results, alpha_per_target
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """`groups` go to the splitter."""
         X, y, weights = self._rows(X, y, sample_weight)
         self.__dict__.pop("cv_results_", None)
         alphas = np.ravel(inputs.small_parameter(NUMPY, "alphas", self.alphas))
-        scores = (self._leave_one_out if self.cv is None else self._by_folds)(X, y, weights, alphas)
+        if self.cv is None:
+            scores = self._leave_one_out(X, y, weights, alphas)
+        else:
+            scores = self._by_folds(X, y, weights, alphas, groups)
         best = np.argmax(np.where(np.isnan(scores), -np.inf, scores), axis=-1)
         self.alpha_, self.best_score_ = alphas[best], np.nanmax(scores, axis=-1)
         if scores.ndim == 1:
@@ -58,25 +63,36 @@ class RidgeCV(Linear):
                 self.best_score_ = np.array([self.best_score_])
         return self._solve(X, y, weights, self.alpha_)
 
-    def _by_folds(self, X: Any, y: Any, weights: Any, alphas: np.ndarray) -> np.ndarray:
+    def _by_folds(
+        self, X: Any, y: Any, weights: Any, alphas: np.ndarray, groups: Any
+    ) -> np.ndarray:
         for option in ("store_cv_results", "alpha_per_target"):
             if getattr(self, option):
                 raise ValueError(f"cv!=None and {option}=True are incompatible. Use cv=None.")
-        ridge = Ridge(fit_intercept=self.fit_intercept)
-        # scikit-learn splits row numbers, so the data itself stays on its device.
-        data = read(X, y, weights)
-        folds = _Folds(ridge, lambda: (data.X, y, weights))
-        search = GridSearchCV(
-            folds,
-            {"ridge__alpha": alphas},
-            cv=self.cv,
-            scoring=self.scoring,
-            refit=False,
-            error_score="raise",
+        data, ridge = read(X, y, weights), Ridge(fit_intercept=self.fit_intercept)
+        backend, scorer = data.backend, check_scoring(ridge, self.scoring or "r2")
+        weighs = (
+            isinstance(self.scoring, str | None) or "sample_weight" in signature(scorer).parameters
         )
-        extra = {} if weights is None else {"sample_weight": on_host(weights)}
-        search.fit(np.arange(data.X.shape[0]), on_host(y), **extra)
-        return np.asarray(search.cv_results_["mean_test_score"])
+
+        def taken(rows: np.ndarray) -> list[Array]:
+            index = backend.asarray(rows, backend.index_dtype)
+            return [x if x is None else backend.take(x, index) for x in (data.X, y, weights)]
+
+        def scores(train: np.ndarray, test: np.ndarray) -> Iterator[float]:
+            training, (features, truth, prior) = taken(train), taken(test)
+            extra = {"sample_weight": on_host(prior)} if weighs and prior is not None else {}
+            for alpha in alphas:
+                ridge.set_params(alpha=alpha).fit(*training)
+                if backend is NUMPY:
+                    yield scorer(ridge, features, truth, **extra)
+                else:  # scikit-learn's metrics need the host, so only predictions go there
+                    yield scorer(
+                        _Predictions(), on_host(ridge.predict(features)), on_host(truth), **extra
+                    )
+
+        folds = check_cv(self.cv).split(np.empty((data.X.shape[0], 1)), on_host(y), groups)
+        return np.mean([list(scores(*fold)) for fold in folds], axis=0)
 
     def _leave_one_out(self, X: Any, y: Any, weights: Any, alphas: np.ndarray) -> np.ndarray:
         """The score of each penalty, for each target if they choose separately."""
@@ -121,24 +137,3 @@ class RidgeCV(Linear):
             ]
         )
         return np.asarray(scores if separately else scores[0])
-
-
-class _Folds(RegressorMixin, BaseEstimator):
-    """A ridge whose samples are row numbers into data that stays where it is."""
-
-    def __init__(self, ridge: Ridge, source: Callable[[], tuple[Array, Array, Array]]) -> None:
-        self.ridge, self.source = ridge, source
-
-    def _taken(self, rows: np.ndarray) -> list[Array]:
-        backend = backend_of(self.source()[0])
-        return [
-            x if x is None else backend.take(x, backend.asarray(rows, backend.index_dtype))
-            for x in self.source()
-        ]
-
-    def fit(self, rows: np.ndarray, y: Any = None, sample_weight: Any = None) -> Self:
-        self.ridge.fit(*self._taken(rows))
-        return self
-
-    def predict(self, rows: np.ndarray) -> Array:
-        return on_host(self.ridge.predict(self._taken(rows)[0]))

@@ -74,6 +74,8 @@ class Design:
     screened: bool = False
     #: The members share their columns, their targets and the shifts of both. Only weights differ.
     pooled: bool = False
+    #: (1, n, 1): true for single-precision columns among double ones, as a frame can have.
+    single: Array = None
 
     rows: int = field(init=False)
     #: Counting the intercept.

@@ -122,7 +122,7 @@ class Blank:
         total = figure = self._filled(1, k, real=True)
         residual = self._filled(design.rows, k) if request.residual else None
         if design.columns == 0 and design.count and request.targets is not None:
-            block = design.whole()
+            block = replace(design, masked=design.weights is not None).whole()
             total = backend.squares(block.weighted(block.read(request.targets)))
             if not request.propagate and backend.flags(~backend.xp.isfinite(total))[0]:
                 raise BadValuesError

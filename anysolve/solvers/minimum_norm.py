@@ -41,7 +41,8 @@ def combinations(factor: TallFactor, gram: Array, seed: Seed, now: Iterate) -> C
         2 * xp.sqrt(now.rss) + now.slack + 16 * design.eps * (now.size + xp.sqrt(seed.squares))
     )
     slope = (backend.arange(design.columns) >= int(design.intercept))[:, None]
-    uncertain = slope & (xp.abs(now.x) <= tolerance * lengths(backend, root.matrix, axis=-1))
+    uncertainty = tolerance * lengths(backend, root.matrix, axis=-1)
+    uncertain = slope & (xp.abs(now.x) <= uncertainty)
     dropped = xp.where(uncertain, now.x, 0.0)
     harmless = inner(backend, dropped, gram @ dropped) <= 16 * tolerance * tolerance
     noise = uncertain & (harmless | (xp.abs(now.x) * root.lengths <= tolerance))
@@ -55,7 +56,9 @@ def combinations(factor: TallFactor, gram: Array, seed: Seed, now: Iterate) -> C
 
     significant = without(uncertain)
     if design.intercept:
-        reach = tolerance * lengths(backend, design.unshifted(root.matrix)[:, :1, :], axis=-1)
+        # Only the columns that take part carry their uncertainty back to the origin.
+        arms = xp.where(slope, xp.abs(design.offsets).mT, 1.0) * uncertainty
+        reach = backend.sum(xp.where(uncertain, 0.0, arms))
         reach = reach if seed.scale is None else reach / seed.scale
         significant = xp.where(slope | (xp.abs(significant) > reach), significant, 0.0)
     error = xp.where(now.size > 0, (now.slack + now.floor) * now.scaled_gain, 0.0)

@@ -13,7 +13,7 @@ from .pivoting import Pivots
 from .protocol import Factor, Options, Request
 from .refinement import Iterate, Seed, settle
 from .small import inner, inverse_root, norm, or_one
-from .tall import TallFactor, cutoff, uncentred_lengths
+from .tall import TallFactor, cutoff, rank_rule, uncentred_lengths
 
 
 @dataclass(slots=True)
@@ -80,7 +80,9 @@ def from_gram(
     pivots = pivoting.from_gram(design, full, design.eps**0.6)
     factor = cholesky.from_gram(design, gram, seed, design.dtype, pivots.keep(design))
     nulls, rank = null_vectors(factor, pivots, full), factor.rank
-    clear = (cholesky.contraction(factor) < design.eps**0.4) & (factor.cond * _limit(factor) < 0.5)
+    clear = (cholesky.contraction(factor) < design.eps**0.4) & (
+        factor.cond * cutoff(design, None) < 0.25
+    )
     # Where the spectrum has no gap, what was left out still shows in the Gram matrix.
     guess = nulls.seed.guess
     noise = 100 * factor.root.gram_noise * backend.squares(factor.root.lengths * guess)
@@ -104,19 +106,17 @@ def from_gram(
     return split(plausible, tried, refuted, design, nulls)
 
 
-def _limit(factor: TallFactor) -> Array:
-    design = factor.root.design
-    return cutoff(design, None) * design.backend.xp.where(factor.top > 1, factor.top, 1.0)
-
-
 def _are_null(nulls: NullVectors) -> Array:
     """Whether ‖Av‖ is under the cut-off for every vector, both with and without the weights."""
     design, found = nulls.factor.root.design, nulls.refined()
     backend, xp = design.backend, design.backend.xp
 
+    limit, stretch = rank_rule(design, None)
+    top = xp.where(nulls.factor.top > 1, nulls.factor.top, 1.0)
+
     def small(misses: Array, lengths: Array) -> Array:
-        terms = uncentred_lengths(design, lengths) * design.unshifted(found.x)
-        return misses <= _limit(nulls.factor) ** 2 * backend.squares(terms)
+        terms = uncentred_lengths(design, lengths) * stretch * design.unshifted(found.x)
+        return misses <= (limit * top) ** 2 * backend.squares(terms)
 
     def step(block: Block) -> Sums:
         matrix = block.weighted_matrix()

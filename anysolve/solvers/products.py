@@ -34,7 +34,7 @@ class _Product:
         dtype = self.precision.dtype(backend)
         with backend.computing(math.prod(a.shape), min(a.shape[-2:])):
             wide = backend.safe_dtype(dtype)
-            b, shift = (x if x is None else backend.cast(x, wide) for x in (b, shift))
+            b, shift = backend.cast(b, wide), None if shift is None else backend.cast(shift, wide)
             runs = _row_runs(backend, a, max(a.shape[-1], b.shape[-1]))
             if backend.accelerated and a.dtype == wide == dtype and shift is None:
                 runs = runs[:1]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..backends import ALL, Array, Backend, backend_of
 from ..errors import AccuracyWarning, warn
 from .derivatives import Rule
@@ -80,6 +82,8 @@ class Factored:
     review: Callable[[Backend, Geometry, Array], None] | None = None
     #: Completes the design of rows that were mixed before they came here.
     prepare: Callable[[Design, Layout], Design] | None = None
+    #: Which features were single precision before they joined double ones.
+    single: Sequence[bool] = ()
     factors: dict[Any, tuple[Design, Factor]] = field(default_factory=dict)
 
     @property
@@ -138,6 +142,9 @@ class LeastSquares:
             matrices = layout.columns(A), layout.members(weights), layout.members(ridge)
             kinds = {"complex_": self.precision.complex_, "intercept": factored.intercept}
             design = make_design(backend, layout.count, *matrices, **kinds)
+            if any(factored.single) and design.rounding < 1e-10:
+                marks = [False] * factored.intercept + list(factored.single)
+                design.single = backend.asarray(np.array(marks)[None, :, None])
             design = design if factored.prepare is None else factored.prepare(design, layout)
             chunked = width > _targets_at_once(design, width)
             request.seeded = c is None and width > 0 and not chunked

@@ -10,7 +10,7 @@ from .groups import counts
 from .householder import Triangle, triangulate
 from .members import stack
 from .small import or_one
-from .tall import cutoff
+from .tall import rank_rule
 
 
 @dataclass(slots=True)
@@ -44,10 +44,11 @@ def decompose(design: Design, matrix: Array, rcond: float | None) -> tuple[Array
     if design.intercept:
         ones = matrix[:, :, :1]
         matrix = stack(backend, [ones, matrix[:, :, 1:] + ones * design.rank_shift], 2)
-    lengths = or_one(backend, xp.sqrt(backend.squares(matrix)))
+    limit, stretch = rank_rule(design, rcond)
+    lengths = (or_one(backend, xp.sqrt(backend.squares(matrix))).mT * stretch).mT
     U, values, directions = backend.svd(matrix / lengths)
     values = values[..., None]
-    real = values > cutoff(design, rcond) * values[:, :1, :]
+    real = values > limit * values[:, :1, :]
     return U, Spectrum(values, directions, real, lengths.mT)
 
 
@@ -67,7 +68,7 @@ def reveal(design: Design, triangle: Triangle, rcond: float | None) -> Spectrum:
         (stretch * backend.adjoint(axes)) @ (sizes * found.directions)
     )
     values = values[..., None]
-    return Spectrum(values, directions, values > cutoff(design, rcond) * top, found.lengths)
+    return Spectrum(values, directions, values > rank_rule(design, rcond)[0] * top, found.lengths)
 
 
 def with_stiff_weights(design: Design, weighted: Spectrum, plain: Spectrum) -> Spectrum:

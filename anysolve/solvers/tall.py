@@ -46,20 +46,33 @@ def uncentred_lengths(design: Design, lengths: Array) -> Array:
     return design.backend.xp.hypot(lengths, abs(design.offsets).mT * ones)
 
 
-def cutoff(design: Design, rcond: float | None) -> Array:
+def cutoff(design: Design, rcond: float | None, *, rounding: float | None = None) -> Array:
     """The singular value, relative to the largest, under which a direction is noise.
 
     It does not grow with the rows. A ridge is exact, so the input's rounding does not limit it.
+    `rounding` defaults to that of the coarsest column.
     """
     if rcond is not None:
         return rcond
+    if rounding is None:
+        rounding = design.rounding if design.single is None else 2.0**-23
     arithmetic = (64 if design.backend.has_float64 else 16) * design.eps
-    limit = max(2 * design.rounding, arithmetic)
+    limit = max(2 * rounding, arithmetic)
     if design.penalty is None or limit == arithmetic:
         return limit
-    backend = design.backend
-    plain = backend.cast(design.penalty[:, -1:, :] == 0, design.real_dtype)
+    plain = design.backend.cast(design.penalty[:, -1:, :] == 0, design.real_dtype)
     return arithmetic + (limit - arithmetic) * plain
+
+
+def rank_rule(design: Design, rcond: float | None) -> tuple[Array, Array]:
+    """The cut-off, and what to stretch each column's length by so that one cut-off suits all."""
+    limit = cutoff(design, rcond, rounding=design.rounding)
+    if design.single is None:
+        return limit, 1.0
+    single = design.backend.cast(design.single, design.real_dtype)
+    return limit, 1 + single * (
+        cutoff(design, None) / cutoff(design, None, rounding=design.rounding) - 1
+    )
 
 
 @dataclass(slots=True)

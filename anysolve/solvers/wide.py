@@ -18,7 +18,7 @@ from .refinement import settle
 from .screening import BadValuesError, screen, suspicious
 from .small import inner, inverse_root, norm, or_one, power_of_two
 from .spectrum import Spectrum, decompose, with_stiff_weights
-from .tall import cutoff, sow
+from .tall import cutoff, rank_rule, sow
 
 
 @dataclass(slots=True)
@@ -201,7 +201,7 @@ def _spectrum(design: Design, rcond: float | None) -> tuple[Array, Spectrum]:
     backend, block = design.backend, design.whole()
     matrix = block.matrix()
     if rcond is None:  # the SVD's own noise grows with the length of the rows
-        rcond = max(cutoff(design, None), 2 * math.sqrt(design.columns) * design.eps)
+        rcond = max(rank_rule(design, None)[0], 2 * math.sqrt(design.columns) * design.eps)
         U, found = decompose(design, block.weighted(matrix), rcond)
         if block.weights is None:
             return U, found
@@ -230,7 +230,7 @@ def _by_pivots(design: Design, _: Columns | None, options: Options) -> Factor:
     chosen = Columns(columns.data @ picker)
     if scale is not None:
         chosen.scale = or_one(backend, scale @ backend.real(picker))
-    basis = replace(design, matrix=design.centre(chosen))
+    basis = replace(design, matrix=design.centre(chosen), single=None)
     triangle = triangulate(basis, None)
     factor = steady(from_triangle(basis, triangle, None, pivots.active))
     seed = sow(basis, columns, propagate=False)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends import backend_of
 from ..regression import frames
+from ..regression.clusters import from_list
 
 
 def _rows(part: Any, low: int, high: int) -> Any:
@@ -31,7 +32,7 @@ def _side_by_side(*blocks: Any) -> Any:
 def _parts(name: str, value: Any) -> tuple[list[Any], list[Any]]:
     """The runs of rows of one argument, and their lengths, which may still have to be computed."""
     if not dask.is_dask_collection(value):
-        value = value if frames.is_frame(value) or hasattr(value, "shape") else np.asarray(value)
+        value = value if frames.is_frame(value) or hasattr(value, "shape") else from_list(value)
         return [value], [len(value)]
     if hasattr(value, "divisions"):
         parts = list(value.to_delayed())
