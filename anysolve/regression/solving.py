@@ -51,6 +51,8 @@ def solve(
     """
     options = options or Options(statistics=ridge is None)
     options.regression = True
+    if options.statistics and ridge is None:  # a float32 Gram matrix would too often be wasted
+        options.single = False
     factored = Factored(options, data.labels(), intercept, prepare=prepare, single=data.single)
     if rows != 0:
         rows = data.X.shape[-2] if rows is None else rows

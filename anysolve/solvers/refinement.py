@@ -84,11 +84,12 @@ class Iterate:
 
 @dataclass(slots=True)
 class _Goals:
-    #: Relative errors at which the slack, and the floor, stop mattering.
+    """The relative errors at which each part stops mattering, in scaled and in caller's units."""
+
     slack: float
     floor: float
-    #: The same for the slack in the caller's units, where an intercept cancels.
-    caller: float
+    caller_slack: float
+    caller_floor: float
     #: For the slack once in extra precision.
     precise: float
     rss: float
@@ -98,13 +99,18 @@ def _goals(design: Design, request: Request) -> _Goals:
     rounding = request.rounding
     if request.precise:
         goal = rounding * 1e-4  # small coefficients should be correctly rounded too
-        return _Goals(goal, goal, goal, goal, rss=16 * rounding)
+        return _Goals(goal, goal, goal, goal, goal, rss=16 * rounding)
     if rounding > 1e-10:  # single precision
         goal = rounding * (2 if rounding > design.eps else 8)
-        return _Goals(goal, goal, goal, rounding, rss=64 * rounding)
+        return _Goals(goal, goal, goal, goal, rounding, rss=64 * rounding)
     # The floor is a worst case. Independent roundings average out over the rows.
     floor = min(2e-14 * math.sqrt(design.rows), 3e-11)
-    return _Goals(1e-14, floor, floor if design.intercept else 1e-14, 1e-15, rss=1e-11)
+    if not design.intercept:
+        return _Goals(1e-14, floor, 1e-14, floor, 1e-15, rss=1e-11)
+    # Far from the data an intercept is a small difference of large terms, and more so the more
+    # rows pin it down. Its digits past the tenth are not worth an extra-precise pass.
+    loose = min(max(floor, 2.5e-15 * design.rows), 1e-10)
+    return _Goals(1e-14, floor, loose, loose, 1e-15, rss=1e-11)
 
 
 def _advance(
@@ -172,12 +178,12 @@ def _precise(root: Root, seed: Seed, now: Iterate) -> Iterate:
 def _needs(now: Iterate, goals: _Goals) -> tuple[Array, Array]:
     """Which targets need another step in the present precision, and which need more digits."""
     scaled, caller, slack, floor = now.scaled_gain, now.caller_gain, now.slack, now.floor
-    coarse = (floor * scaled > goals.floor) | (floor * caller > goals.floor)
+    coarse = (floor * scaled > goals.floor) | (floor * caller > goals.caller_floor)
     if now.low is not None:
         wanted = (slack * scaled > goals.precise) | (slack * caller > goals.precise)
         worthwhile = slack > floor
     else:
-        wanted = (slack * scaled > goals.slack) | (slack * caller > goals.caller)
+        wanted = (slack * scaled > goals.slack) | (slack * caller > goals.caller_slack)
         # A step that is followed by an extra-precise one is worth taking only if it gains much.
         worthwhile = (slack > floor * 1e3) | (~coarse & (slack > floor / 16))
     return wanted & worthwhile & ~now.stalled, coarse
