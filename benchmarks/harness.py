@@ -151,7 +151,14 @@ class Report:
     ):
         """We must match `expected`, or else the first peer. A peer far off is left out."""
         seconds, answer = best_time(ours, device)
-        results = {name: best_time(call, device) for name, call in peers.items()}
+        results = {}
+        for name, call in peers.items():
+            try:
+                results[name] = best_time(call, device)
+            except (RuntimeError, MemoryError) as cause:  # such as a size that cuSOLVER refuses
+                print(f"{case}: {name} failed: {cause}")
+        if not results:
+            return self.add({"case": case, "ms": 1e3 * seconds})
         expected = next(iter(results.values()))[1] if expected is None else expected
         error = distance(answer, expected)
         if not error <= tolerance:
@@ -164,7 +171,7 @@ class Report:
             row["A.T @ A ms"] = 1e3 * best_time(floor, device)[0]
         if memory:
             row["peak MB"] = peak_memory(ours, device) / MB
-        self.add(
+        return self.add(
             row,
             all_ms={name: round(1e3 * t, 2) for name, (t, _) in results.items()}
             if len(peers) > 1

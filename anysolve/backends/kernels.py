@@ -47,6 +47,19 @@ def solve_triangular(xp: Any, T: Array, b: Array, *, lower: bool) -> Array:
     return xp.permute_dims(xp.stack(rows, axis=0), (2, 0, 1))
 
 
+def invert_lower(xp: Any, L: Array) -> Array:
+    """The inverse of each (n, n) member, by substitution that skips the zeros."""
+    L = xp.permute_dims(L, (1, 2, 0))
+    n, blank = L.shape[0], xp.zeros_like(L[:, 0, :])
+    pending, rows = L[:, :0, :], []
+    for j in range(n):
+        row = xp.concat([pending[0, :, :], blank[:1, :] + 1], axis=0) / L[j, j, :]
+        rows.append(xp.concat([row, blank[j + 1 :, :]], axis=0))
+        pending = xp.concat([pending[1:, :, :], blank[j + 1 :, None, :]], axis=1)
+        pending -= L[j + 1 :, j : j + 1, :] * row[None, :, :]
+    return xp.permute_dims(xp.stack(rows, axis=0), (2, 0, 1))
+
+
 def _reflector(xp: Any, column: Array) -> Array:
     """The v, of squared length 2 or 0, for which I - v vᴴ clears a (B, m, 1) column."""
     largest = xp.max(xp.abs(column), axis=1, keepdims=True)

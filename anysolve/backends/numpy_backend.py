@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from . import threads
+from . import kernels, threads
 from .base import Array, Backend, DType, Item, Result
 
 _FLOATS = [[np.dtype(code) for code in codes] for codes in ("fd", "FD")]
@@ -210,7 +210,7 @@ class NumpyBackend(Backend):
     def inverse_root(self, S: Array) -> Array:
         if not _is_swarm(S):
             return super().inverse_root(S)
-        return self.invert_upper(self.adjoint(super().cholesky(S)))  # keeps the kernels' layout
+        return np.ascontiguousarray(self.adjoint(kernels.invert_lower(np, super().cholesky(S))))
 
     def _triangle(self, A: Array) -> Array:
         return np.linalg.qr(A, mode="r") if A[0].size < 2048 else _each(_triangle, A)

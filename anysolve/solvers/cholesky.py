@@ -4,7 +4,7 @@ from ..backends import Array, DType
 from .design import Block, Columns, Design, Sums
 from .refinement import Seed
 from .small import diagonal_matrix, epsilon, inverse_root, largest_eigenvalue, norm, or_one
-from .tall import TallFactor, column_lengths, tall_factor, with_root
+from .tall import TallFactor, tall_factor, with_root
 
 
 def _pooled_sums(design: Design, targets: Columns) -> Sums:
@@ -53,9 +53,13 @@ def from_gram(
     """Factor a Gram matrix whose products were taken in `dtype`. A failure holds NaN."""
     backend = design.backend
     squares, gram = backend.diagonal(gram), penalised(design, gram)
-    lengths = column_lengths(design, squares)
-    lengths = lengths if keep is None else or_one(backend, lengths)
-    top = largest_eigenvalue(backend, gram / (lengths * lengths.mT)) ** 0.5
+    diagonal = backend.diagonal(gram)
+    diagonal = diagonal if keep is None else or_one(backend, diagonal)
+    if design.columns <= 16:  # ‖S‖²/trace(S) for the scaled matrix S, without forming it
+        weights = 1 / diagonal
+        top = (backend.figure(weights.mT @ (abs(gram) ** 2 @ weights)) / design.columns) ** 0.5
+    else:
+        top = norm(backend, gram / (diagonal**0.5 * diagonal.mT**0.5)) ** 0.5
     noise = top * (epsilon(backend, dtype) * backend.run_length**0.5 / 11)
     root = inverse_root(backend, gram, keep)
     factor = tall_factor(design, root, squares, top, "cholesky", noise)
