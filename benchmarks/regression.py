@@ -66,7 +66,7 @@ def statistics():
             )
         yield report.close()
 
-    report = Report("Many regressions", worst=50)
+    report = Report("Many regressions, against a statsmodels loop", worst=50)
     X, y = noisy((10_000, 50, 4))
     A = np.concatenate([np.ones((10_000, 50, 1)), X], axis=2)
     loop = {

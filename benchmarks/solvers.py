@@ -173,7 +173,7 @@ def hard():
 
 
 def small():
-    report = Report("Small problems")
+    report = Report("lstsq, small and square problems")
     for shape in (
         (20, 3),
         (200, 5),
