@@ -235,3 +235,12 @@ def test_rounding_does_not_pile_up_over_sorted_rows(lib, rng):
     found = anysolve.lstsq(lib(np.repeat(A, 30_000, axis=0)), lib(np.repeat(b, 30_000)))
     error = relative_error(lib.host(found.x), exact_solution(A, b))
     assert error < min(3e-13, 30 * lib.host(found.error))
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize(("of_A", "of_b"), [(1e-12, 1e-35), (1e10, 1e30), (1e20, 1), (1e-25, 1)])
+def test_float32_products_that_leave_the_range(lib, rng, of_A, of_b):
+    A = (rng.standard_normal((400, 100)) * of_A).astype(np.float32)
+    b = (rng.standard_normal(400) * of_b).astype(np.float32)
+    expected = np.linalg.lstsq(A.astype(float), b.astype(float))[0]
+    assert relative_error(lib.host(anysolve.lstsq(lib(A), lib(b)).x), expected) < 1e-6

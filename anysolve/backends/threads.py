@@ -4,6 +4,7 @@ BLAS runs a skinny product on one core, and its idle threads spin against ours. 
 process-wide, so the first large solve to start lowers it and the last to finish restores it.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ Result = TypeVar("Result")
 MOST_WORKERS = 8  # each holds a block, and they share one interpreter lock
 
 #: A ceiling set by the caller's own library, such as torch's thread count.
-ceiling: ContextVar[int] = ContextVar("ceiling", default=MOST_WORKERS)
+ceiling: ContextVar[int] = ContextVar("ceiling", default=sys.maxsize)
 _workers: ContextVar[int] = ContextVar("workers", default=0)  # 0 outside `sharing`
 
 
@@ -43,7 +44,7 @@ class _BlasLease:
             if not self._holders:
                 counts = [library.num_threads for library in _blas().lib_controllers]
                 self._allowed = min(counts, default=1)
-            if columns * self._allowed > 4096 and ceiling.get() > 1:
+            if columns * self._allowed > 4096 and ceiling.get() >= self._allowed:
                 return 0
             if not self._holders:
                 self._limiter = _blas().limit(limits=1)

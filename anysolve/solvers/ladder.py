@@ -75,6 +75,17 @@ def product_dtype(design: Design, targets: Columns | None, options: Options) -> 
     return design.dtype
 
 
+def _in_single_range(factor: TallFactor, least: float) -> Array:
+    """Where no float32 product of a column with a column or a target can have left the range."""
+    xp = factor.root.design.backend.xp
+    within = xp.all(factor.root.lengths**2 > least, axis=1, keepdims=True)
+    if factor.seed is None:
+        return within
+    squares = factor.seed.squares
+    outside = ((squares > 0) & (squares < least)) | (squares > 1 / least)
+    return within & ~xp.any(outside, axis=2, keepdims=True)
+
+
 def sound(factor: TallFactor, options: Options, dtype: DType) -> Array:
     """The members whose Gram factor is good enough, and whose rank is beyond doubt."""
     design, amplification = factor.root.design, factor.root.amplification
@@ -87,8 +98,7 @@ def sound(factor: TallFactor, options: Options, dtype: DType) -> Array:
     else:  # even rounding that all leans one way must not pass for a small eigenvalue
         good = amplification * amplification < 2 / (eps * backend.run_length)
         good = good & (cholesky.contraction(factor) < 0.02)
-        in_range = factor.squares > tiniest(backend, dtype) / eps**2
-        good = good & backend.xp.all(in_range, axis=1, keepdims=True)
+        good = good & _in_single_range(factor, tiniest(backend, dtype) / eps**2)
     if options.statistics:
         good = good & ~cholesky.too_coarse(factor, dtype)
     return good & (factor.cond * cutoff(design, options.rcond) < 0.25)
@@ -108,11 +118,11 @@ def _by_gram(design: Design, targets: Columns | None, options: Options, dtype: D
     checks = [~good, odd]
     if seed is not None:
         checks.append(suspicious(design, backend.figure(seed.squares)))
-    unmasked = design.weights is not None and not design.screened
-    if unmasked and design.weights is not None:
-        checks.append(design.weights.data == 0)
+    unmasked = None if design.screened else design.weights
+    if unmasked is not None:
+        checks.append(unmasked.data == 0)
     climb, odd_matrix, *others = backend.flags(*checks)  # the one host sync of this rung
-    absent = unmasked and others.pop()
+    absent = unmasked is not None and others.pop()
 
     if any((odd_matrix, *others)) and not design.screened:
         clean, void, changed = screen(design, propagate=options.propagate)
