@@ -48,19 +48,14 @@ def _backend_class(x: Array) -> type[Backend]:
 
 def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Keep `torch.compile` out of a function that branches on values and relies on rounding."""
+    disabled: list[Callable[Arguments, Result]] = []  # made on first use: torch may load later
 
     @wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
-        return outside_graph(*args, **kwargs)
-
-    compiled: list[Any] = []
-
-    def outside_graph(*args: Any, **kwargs: Any) -> Result:
-        if not compiled:
-            compiled.append(sys.modules["torch"].compiler.disable(function))
-        result: Result = compiled[0](*args, **kwargs)
-        return result
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*args, **kwargs)
 
     return run

@@ -197,6 +197,7 @@ class Predictor:
             predicted = predicted[..., 0].mT if self._model.stacked else predicted
             return predicted[..., 0] if self._model.vector else predicted
 
+    @eager
     def score(self, X: Any, y: Any = None) -> Array:
         """scikit-learn's R² on these rows: about their own mean, and averaged over the targets."""
         backend, xp = self._backend, self._backend.xp

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..backends import Array
+from ..backends import Array, eager
 from ..errors import InferenceError
 from ..solvers import inputs
 from ..solvers.api import lstsq
@@ -49,7 +49,7 @@ def _inferential(
         with self._backend.computing():
             return method(self, *args, **kwargs)
 
-    return guarded
+    return eager(guarded)
 
 
 class Fit(Predictor):
