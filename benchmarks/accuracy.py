@@ -1,7 +1,6 @@
 """Correct digits beside the peers: NIST's table, and a plot against the condition number."""
 
 import argparse
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -120,7 +119,6 @@ def main():
     parser.add_argument("--nist", type=Path, help="the folder of NIST's .dat files")
     parser.add_argument("--docs", action="store_true", help="rewrite docs/accuracy.md's figures")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "The design matrix is rank-deficient")  # from statsmodels
     errors = grid()
     sections = {"grid": verdicts(errors)} | (
         {"nist": nist_table(arguments.nist)} if arguments.nist else {}
