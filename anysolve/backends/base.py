@@ -255,10 +255,6 @@ class Backend:
         """The squared Frobenius norm of each member, as a figure."""
         return self.squares(self.xp.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], 1)))
 
-    def trace(self, x: Array) -> Array:
-        """The real part of each member's trace, as a figure."""
-        return self.figure(self.sum(self.diagonal(x)))
-
     def diagonal(self, x: Array) -> Array:
         """The real part of each member's diagonal, as (B, n, 1)."""
         return self.real(self.xp.linalg.diagonal(x))[..., None]

@@ -175,9 +175,6 @@ class NumpyBackend(Backend):
     def column_squares(self, x: Array) -> Array:
         return np.vdot(x, x).real if x.size == x.shape[1] else self.squares(x)
 
-    def trace(self, x: Array) -> Array:
-        return x[0].trace().real if len(x) == 1 else np.einsum("bii->b", x).real[:, None, None]
-
     def frobenius(self, x: Array) -> Array:
         if len(x) == 1:
             flat = x.ravel("K")

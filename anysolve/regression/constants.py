@@ -33,17 +33,21 @@ def constant_values(design: Design) -> Array:
     return xp.where(low == high, low, 0.0)
 
 
+def weighted_moments(block: Block, values: Array) -> Sums:
+    """Σw·v² and Σw·v for each column of a block's values, and Σw."""
+    backend, values = block.design.backend, block.weighted(values)
+    ones = block.weighted(backend.full((1, values.shape[1], 1), 1, values.dtype))
+    return backend.squares(values), backend.cross(ones, values), backend.squares(ones)
+
+
 def spread_about_mean(design: Design, targets: Columns) -> Sums:
     """The sum of the weights, the targets' weighted mean, and their squares about it."""
     backend = design.backend
     targets = replace(design, intercept=True).centre(targets)
 
-    def moments(block: Block) -> Sums:
-        values = block.weighted(block.read(targets))
-        ones = block.weighted(backend.full((1, values.shape[1], 1), 1, design.dtype))
-        return backend.squares(values), backend.cross(ones, values), backend.squares(ones)
-
-    squares, sums, mass = design.sweep(moments, scratch=targets.width)
+    squares, sums, mass = design.sweep(
+        lambda block: weighted_moments(block, block.read(targets)), scratch=targets.width
+    )
     total = squares - backend.squares(sums) / mass
     total = backend.xp.where(total <= 1024 * design.eps * squares, 0.0, total)
     return mass, targets.shift + sums / mass, total

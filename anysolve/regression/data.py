@@ -113,6 +113,11 @@ def unframe(
     return FrameValues(array), names
 
 
+def as_rows(backend: Backend, X: Array, width: int) -> Array:
+    """New rows for a model of `width` features: a 1-D X is one row, unless there is one feature."""
+    return X if X.ndim > 1 else backend.xp.reshape(X, (-1, 1) if width == 1 else (1, -1))
+
+
 def read(
     X: Any,
     y: Any,
@@ -137,9 +142,8 @@ def read(
         if isinstance(X, FrameValues) and isinstance(X.array, ColumnStack):
             single = [each.dtype.kind == "f" and each.itemsize < 8 for each in X.array.columns]
             rows, width = X.array.shape
-            if lazy and rows > max(
-                4 * width, 4096
-            ):  # a stand-in of the same shape goes through the checks
+            if lazy and rows > max(4 * width, 4096):
+                # A stand-in of the same shape goes through the checks.
                 stack, X = (
                     X.array,
                     FrameValues(np.broadcast_to(X.array.dtype.type(0), (rows, width))),

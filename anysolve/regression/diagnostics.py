@@ -12,6 +12,7 @@ from ..solvers.members import spread
 from ..solvers.protocol import Options
 from ..solvers.small import epsilon, lengths
 from . import clusters, distributions
+from .constants import weighted_moments
 from .data import Data
 from .outcomes import Test
 from .rows import Rows, arrays
@@ -33,15 +34,13 @@ _NO_INFLUENCE = {
 
 def _measure(backend: Backend, *given: Array) -> Sequence[Array]:
     """Each row's leverage per unit of weight, and each column's weighted sums."""
-    rows, xp = Rows.of(backend, *given), backend.xp
+    rows = Rows.of(backend, *given)
 
     def leverage(block: Block) -> Sums:
         return (backend.squares(rows.measure(block)[0], axis=-1),)
 
     def moments(block: Block) -> Sums:
-        matrix = block.weighted_matrix()
-        ones = block.weighted(xp.ones_like(matrix[:, :, :1]))
-        return backend.squares(matrix), backend.cross(ones, matrix), backend.squares(ones)
+        return weighted_moments(block, block.matrix())
 
     design = rows.design
     found = (*design.per_row(leverage, scratch=design.columns), *design.sweep(moments))

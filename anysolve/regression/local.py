@@ -15,7 +15,7 @@ from ..solvers.layout import Layout, batch_shape
 from ..solvers.members import stack
 from ..solvers.protocol import Options
 from ..solvers.small import lengths, or_one, power_of_two
-from .data import Data, read, unframe
+from .data import Data, as_rows, read, unframe
 from .settings import check_intercept
 from .solving import solve
 
@@ -59,8 +59,7 @@ def fit_local(
     points, width = data.X, data.X.shape[-1]
     if at is not None:
         points = inputs.gather({"X": data.X, "at": unframe("at", at, data.columns)[0]})[2][1]
-        if points.ndim < 2:
-            points = data.backend.xp.reshape(points, (-1, 1) if width == 1 else (1, -1))
+        points = as_rows(data.backend, points, width)
         if points.shape[-1] != width:
             raise ValueError(
                 f"at has {points.shape[-1]} columns but X has {width}. Pass the same features."

@@ -9,7 +9,7 @@ from ..solvers import inputs
 from ..solvers.layout import per_member, per_target
 from ..solvers.products import multiply
 from .collinearity import parameter_names
-from .data import Data, read, unframe
+from .data import Data, as_rows, read, unframe
 from .state import Model, State
 
 
@@ -135,13 +135,10 @@ class Predictor:
     def _features(self, X: Any) -> tuple[Array, inputs.Precision]:
         """(..., m, n) features on the fit's device, and the precision of their predictions."""
         model, params = self._model, self._state.params
-        X = unframe("X", X if self._encoder is None else self._encoder.features(X), model.columns)[
-            0
-        ]
+        X = X if self._encoder is None else self._encoder.features(X)
+        X = unframe("X", X, model.columns)[0]
         _, precision, (_, X) = inputs.gather({"the fit": params, "X": X})
-        width = params.shape[-2] - model.intercept
-        if X.ndim < 2:
-            X = self._backend.xp.reshape(X, (-1, 1) if width == 1 else (1, -1))
+        X = as_rows(self._backend, X, params.shape[-2] - model.intercept)
         self._check_width(X)
         X = X[..., None, :, :] if model.stacked else X
         inputs.check_batches({"the fit": params, "X": X})

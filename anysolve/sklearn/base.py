@@ -97,7 +97,8 @@ class Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return X, y, weights
 
     def _adopt(self, result: Fit) -> Self:
-        coef = result.coef if result.coef.ndim == 1 else result.coef.mT
+        coef = result.coef
+        coef = coef if coef.ndim == 1 else coef.mT
         self.coef_ = coef[0, :] if self._flattens and coef.shape[:-1] == (1,) else coef
         self.intercept_ = result.intercept if self.fit_intercept else 0.0
         self.result_ = result

@@ -15,6 +15,12 @@ def tiniest(backend: Backend, dtype: DType) -> float:
     return float(backend.xp.finfo(dtype).smallest_normal)
 
 
+def input_rounding(backend: Backend, dtype: DType) -> float:
+    """The spacing of an input's floats. Integers count as double, and half precision as single."""
+    kind, bits = backend.describe(dtype)
+    return epsilon(backend, backend.floating(double=kind == "exact" or bits > 32))
+
+
 def or_one(backend: Backend, x: Array) -> Array:
     """x where it is positive, else 1: a safe divisor for lengths."""
     return backend.xp.where(x > 0, x, 1.0)
@@ -60,7 +66,7 @@ def largest_eigenvalue(backend: Backend, S: Array) -> Array:
     """A close lower estimate for a Hermitian positive semidefinite matrix."""
     if S.shape[-1] > 16:
         return norm(backend, S)
-    return backend.frobenius(S) / backend.trace(S)
+    return backend.frobenius(S) / backend.figure(backend.sum(backend.diagonal(S)))
 
 
 def norm(backend: Backend, M: Array) -> Array:

@@ -18,7 +18,7 @@ from .ladder import factor_tall
 from .layout import Layout, batch_shape
 from .protocol import Factor, Geometry, Options, Request, Solved
 from .screening import BadValuesError
-from .small import epsilon
+from .small import epsilon, input_rounding
 from .wide import factor_wide
 
 
@@ -52,8 +52,7 @@ def make_design(
     """The design for arrays with one batch axis."""
     dtype = backend.floating(double=True, complex_=complex_)
     matrix = A if isinstance(A, Columns) else Columns(A)
-    kind, bits = backend.describe(matrix.data.dtype)
-    rounding = epsilon(backend, backend.floating(double=kind == "exact" or bits > 32))
+    rounding = input_rounding(backend, matrix.data.dtype)
     design = Design(backend, count, matrix, dtype, rounding, intercept=intercept)
     if weights is not None:
         design.weights = Columns(weights)

@@ -6,7 +6,7 @@ from functools import reduce
 from ..backends import NUMPY, Array, Backend, backend_of
 from ..regression.data import Data
 from ..solvers import inputs
-from ..solvers.small import epsilon
+from ..solvers.small import input_rounding
 from . import tally as tallies
 from .tally import Tally
 
@@ -27,8 +27,7 @@ class Schema:
 
     @classmethod
     def of(cls, data: Data) -> "Schema":
-        kind, bits = data.backend.describe(data.X.dtype)
-        rounding = epsilon(data.backend, data.backend.floating(double=kind == "exact" or bits > 32))
+        rounding = input_rounding(data.backend, data.X.dtype)
         shapes = int(data.X.shape[1]), int(data.y.shape[1]), data.vector
         return cls(
             *shapes,
