@@ -216,3 +216,11 @@ def test_version_1_files_open():
     stream.update(x[6:], x[6:] ** 2)
     assert_allclose(stream.fit().params, [-12, 9])
     assert_allclose(stream.fit().sigma, np.sqrt(528 / 8))
+
+
+@pytest.mark.float64
+def test_a_float64_chunk_is_not_rounded_to_an_earlier_float32_one(lib, rng):
+    stream = anysolve.Accumulator()
+    for x in (rng.random(10, np.float32), rng.random(500)):
+        stream.update(lib(x), lib(2 * x))
+    assert_allclose(lib.host(stream.fit().coef), [2], rtol=1e-13)

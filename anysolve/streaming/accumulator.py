@@ -62,7 +62,8 @@ class Accumulator:
         backend, xp, rows = data.backend, data.backend.xp, data.X.shape[0]
         if rows == 0 and schema is None:
             return
-        joined = Schema.of(data) if schema is None else schema.joined(Schema.of(data))
+        own = Schema.of(data)
+        joined = own if schema is None else schema.joined(own)
         with backend.computing():
             if rows == 0 or (weights is not None and not backend.flags(data.weights != 0)[0]):
                 return
@@ -72,7 +73,7 @@ class Accumulator:
                 self._progress = progress.plus(tallies.tally(data, intercept=self._intercept), rows)
                 return
             real = backend.floating(double=True)
-            X = xp.astype(data.X, backend.floating(double=joined.rounding < 1e-10), copy=True)
+            X = xp.astype(data.X, backend.floating(double=own.rounding < 1e-10), copy=True)
             y, weights = (
                 x if x is None else xp.astype(x, real, copy=True) for x in (data.y, data.weights)
             )
