@@ -192,7 +192,10 @@ class Backend:
         return self.cast(rows, dtype) if shift is None else self.join([(rows, shift)], dtype, ones)
 
     def join(self, parts: Sequence[tuple[Array, Array]], dtype: DType, ones: bool) -> Array:
-        """`load` for several (rows, shift) side by side, with one copy where the library allows."""
+        """`load` for several (rows, shift) side by side, with one copy where the library allows.
+
+        A subclass may add columns of zeros, if its products are then faster.
+        """
         members = max(x.shape[0] for part in parts for x in part if x is not None)
         height, edge = parts[0][0].shape[1], int(ones)
         block = self.empty((members, height, edge + sum(x.shape[2] for x, _ in parts)), dtype)
@@ -238,6 +241,10 @@ class Backend:
         """a @ b to the precision of their dtype, whatever the library's settings."""
         safe = a.dtype if is_double(self.eps(a.dtype)) else self.safe_dtype(a.dtype)
         return self.cast(self.product(self.cast(a, safe), self.cast(b, safe)), a.dtype)
+
+    def times_upper(self, a: Array, U: Array) -> Array:
+        """a @ U for an upper triangular U, whose zeros may be skipped."""
+        return self.matmul(a, U)
 
     def splits(self, dtype: DType) -> bool:
         """Whether products in `dtype` now keep their precision by splitting each operand."""

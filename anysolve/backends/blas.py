@@ -80,19 +80,19 @@ def allowed_threads() -> int:
     return max(min([library.get_count() for library in libraries()], default=1), 1)
 
 
-def single_threaded(chosen: Sequence[Library]) -> Steps:
-    """The steps of a `Scope` in which these libraries run on one thread."""
+def limited(chosen: Sequence[Library], count: int = 1) -> Steps:
+    """The steps of a `Scope` in which these libraries run on `count` threads."""
     if not chosen:
         yield
         return
     library, former = chosen[0], list[int]()
     try:
         if library.returns_former:
-            former.extend(map(library.set_count, [1]))  # one call, so that no interrupt loses it
+            former.extend(map(library.set_count, [count]))  # one call: no interrupt loses it
         else:
             former.append(library.get_count())
-            library.set_count(1)
-        with Scope(single_threaded(chosen[1:])):
+            library.set_count(count)
+        with Scope(limited(chosen[1:], count)):
             yield
     finally:
         if former:

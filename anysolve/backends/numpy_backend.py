@@ -1,15 +1,16 @@
 """NumPy arrays, with SciPy's LAPACK."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from . import kernels, lapack, one_pool, short_products, threads
+from . import kernels, lapack, numpy_blocks, one_pool, short_products, threads
 from .base import Array, Backend, DType, Item, Result
 from .scopes import Scope, solving
 
@@ -17,8 +18,12 @@ _FLOATS = [[np.dtype(code) for code in codes] for codes in ("fd", "FD")]
 _first = itemgetter(0)
 _vecdot: Any = np.vecdot  # its type stubs lack the keywords
 _HOLDS_THE_LOCK = 500  # matmul releases the interpreter lock only for larger outputs
-_INNER_LOOP = 512  # elements, enough to hide the cost of starting a loop
+#: OpenBLAS's float64 kernels take this many columns at once, and the rest far more slowly: 23
+#: columns cost 1.4 times what 24 do. From this many rows that is worth columns of zeros.
+_KERNEL_WIDTH, _PADDED_ROWS = 4, 1024
 _SMALL_QR = 2048  # under this many elements, NumPy's loop over a batch beats a call for each
+_PANEL = 56  # a product this many columns wide still runs at nearly full speed
+_THREADED_LU = 500  # from this order, elimination gains from BLAS's own threads
 _WORTH_SHARING = 1 << 13  # fewer elements are solved in about the time that BLAS's threads wake
 
 
@@ -39,29 +44,12 @@ def _each(function: Callable[..., Array], *stacks: Array) -> Array:
     return np.stack([function(*(s[i % len(s)] for s in stacks)) for i in range(count)])
 
 
-def _shifted(rows: Array, shift: Array, dtype: DType) -> Array:
-    """rows - shift. NumPy's inner loop runs along a row, so short ones go several at once."""
-    count, columns = rows.shape[1:]
-    group = _INNER_LOOP // max(columns, 1)
-    if (
-        group < 2
-        or count < 8 * group
-        or max(len(rows), len(shift)) > 1
-        or not rows.flags.c_contiguous
-    ):
-        return np.subtract(rows, shift, dtype=dtype)
-    block, whole = np.empty(rows.shape, dtype), count - count % group
-    source, grouped = (x[0, :whole].reshape(-1, group * columns) for x in (rows, block))
-    if rows.dtype != dtype:  # a cast of its own is faster than a buffered one
-        grouped[...], source = source, grouped
-    np.subtract(source, np.tile(shift.ravel(), group), out=grouped)
-    np.subtract(rows[:, whole:], shift, out=block[:, whole:], dtype=dtype)
-    return block
-
-
 class NumpyBackend(Backend):
     has_float64 = True
-    lu = staticmethod(lapack.lu)
+
+    def lu(self, A: Array) -> Callable[[Array, bool], Array]:
+        with threads.lent_to_blas() if len(A) >= _THREADED_LU else nullcontext():
+            return lapack.lu(A)
 
     def is_complex(self, dtype: DType) -> bool:
         return bool(dtype.kind == "c")
@@ -104,24 +92,16 @@ class NumpyBackend(Backend):
         return [bool(np.count_nonzero(each) if each.ndim else each) for each in conditions]
 
     def load(self, rows: Array, dtype: DType, shift: Array = None, ones: bool = False) -> Array:
-        if not ones:
-            if shift is not None:
-                return _shifted(rows, shift, dtype)
-            flags = rows.flags
-            return rows.astype(
-                dtype, copy=not (flags.aligned and (flags.forc or rows[0].flags.forc))
-            )
-        members, count, columns = max(len(rows), len(shift)), rows.shape[1], rows.shape[2] + 1
-        # Column-major suits few columns too: NumPy's inner loop then runs along the rows.
-        if columns <= 24 or rows.strides[1] < rows.strides[2]:
-            block = np.empty((members, columns, count), dtype)
-            np.subtract(rows.mT, shift.mT, out=block[:, 1:], order="C")
-            block = block.mT
-        else:
-            block = np.empty((members, count, columns), dtype)
-            np.subtract(rows, shift, out=block[:, :, 1:])
-        block[:, :, 0] = 1
-        return block
+        if ones:
+            return numpy_blocks.join([(rows, shift)], dtype, True, 1)
+        if shift is not None:
+            return numpy_blocks.shifted(rows, shift, dtype)
+        flags = rows.flags
+        return rows.astype(dtype, copy=not (flags.aligned and (flags.forc or rows[0].flags.forc)))
+
+    def join(self, parts: Sequence[tuple[Array, Array]], dtype: DType, ones: bool) -> Array:
+        padded = parts[0][0].shape[1] >= _PADDED_ROWS
+        return numpy_blocks.join(parts, dtype, ones, _KERNEL_WIDTH if padded else 1)
 
     def share(
         self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item], runs_each: int = 8
@@ -142,6 +122,16 @@ class NumpyBackend(Backend):
         if a.size > 20_000 and len(a) == len(b) == 1 and a.shape[1] * b.shape[2] <= _HOLDS_THE_LOCK:
             return np.dot(a[0], b[0])[None]
         return a @ b
+
+    def times_upper(self, a: Array, U: Array) -> Array:
+        n, panels = U.shape[2], U.shape[2] // _PANEL
+        if panels < 2 or threads.needs_short_products():
+            return self.matmul(a, U)
+        out = np.empty((max(len(a), len(U)), *a.shape[1:]), np.result_type(a, U))
+        edges = [n * i // panels // _KERNEL_WIDTH * _KERNEL_WIDTH for i in range(panels)]
+        for low, high in pairwise([*edges, n]):
+            np.matmul(a[:, :, :high], U[:, :high, low:high], out=out[:, :, low:high])
+        return out
 
     def sum_runs(self, products: Array) -> Array:
         return np.ascontiguousarray(products.transpose(0, 2, 3, 1)).sum(axis=-1)  # pairwise
@@ -186,7 +176,7 @@ class NumpyBackend(Backend):
         return self.squares(a) if a is b else _vecdot(a, b, axis=-2, keepdims=True).real
 
     def frobenius(self, x: Array) -> Array:
-        if x.size > _INNER_LOOP and not x[0].flags.forc:  # flattening would copy it
+        if x.size > numpy_blocks.INNER_LOOP and not x[0].flags.forc:  # flattening would copy it
             return self.scalar(np.sqrt(self.sum(self.squares(x, -1))))
         if len(x) == 1:
             flat = x.ravel("K")

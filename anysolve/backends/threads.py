@@ -14,7 +14,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
@@ -68,7 +68,7 @@ def _choose_plan(columns: int) -> _Plan | None:
     if columns * allowed > _ENOUGH_FOR_BLAS and ceiling.get() >= allowed:
         return None
     if all(library.per_thread for library in libraries) or _is_only_thread():
-        return _Plan(workers, Scope(blas.single_threaded(libraries)))
+        return _Plan(workers, Scope(blas.limited(libraries)))
     if allowed > 1 and columns <= _MOST_SHORT_COLUMNS:
         return _Plan(workers, short_products=True)
     return None
@@ -100,6 +100,14 @@ def needs_short_products() -> bool:
     """Whether a long product would now wake BLAS's threads, to compete with ours."""
     plan = _plan.get()
     return plan is not None and plan.short_products
+
+
+def lent_to_blas() -> AbstractContextManager[Any]:
+    """For one long LAPACK call, which our threads cannot share: BLAS gets their cores back."""
+    plan = _plan.get()
+    if plan is None or plan.limit is None or plan.errors is not None or plan.workers < 2:
+        return nullcontext()
+    return Scope(blas.limited(blas.libraries(), plan.workers))
 
 
 def is_left_to_blas() -> bool:
@@ -189,7 +197,7 @@ class _Job(Generic[Item, Result]):
             self.busy.add(_thread.get_ident())
             try:
                 own = [library for library in blas.libraries() if library.per_thread]
-                with Scope(blas.single_threaded(own)):
+                with Scope(blas.limited(own)):
                     self._take_runs()
             except BaseException as error:
                 self.errors.append(error)

@@ -69,7 +69,9 @@ def cholesky_qr2(first: Factor) -> tuple[Factor, Test]:
     loses nothing. Then R = R₂R₁.
     """
     problem, backend = first.problem, first.problem.backend
-    gram = preconditioned_gram(problem, first.inverse, first.dtype)
+    gram = preconditioned_gram(
+        problem, first.inverse, first.dtype, triangular=first.method != "svd"
+    )
     second = inverse_cholesky(backend, backend.cast(gram, first.dtype), first.keep)
     inverse = backend.cast(first.colour(second), first.dtype)
     cond = two_norm(backend, gram) * two_norm(backend, backend.cast(second, problem.dtype)) ** 2

@@ -1,57 +1,89 @@
 """A = QR with Q written out, by CholeskyQR: matrix products alone."""
 
-from itertools import pairwise
+from operator import add
+from typing import NamedTuple
 
 from ..backends import ALL, Array, Backend, DType
 from . import cholesky, tolerances
 from .factor import Factor
-from .host import Bound, failures, inspect
+from .host import Bound, Test, failures, inspect
 from .passes import Block, Sums, sweep
 from .problem import Columns, Problem, RightHandSide
 from .screening import ordinary
 
 #: Under this many rows a column, or this many multiplications, LAPACK's one call is faster.
-_ROWS_A_COLUMN, _LEAST_WORK = 3, 1 << 19
+_ROWS_A_COLUMN, _LEAST_WORK = 3, 1 << 17
 #: Q = AR⁻¹ may miss A by this many eps of the result, as Householder's QR does; and one Gram
 #: factor is enough if it leaves QᴴQ within this many eps of the identity.
 _RESIDUAL_ULPS, _ORTHOGONALITY_ULPS = 16, 4
-#: On a CPU, a product this many columns wide still runs at full speed.
-_PANEL = 96
 
 
-def cholesky_qr_of(backend: Backend, A: Array, dtype: DType) -> tuple[Array, Array] | None:
-    """Q = AR⁻¹ and R, in `dtype`, where RᴴR = AᴴA for a (B, m, n) matrix.
+def pays(problem: Problem) -> bool:
+    """Whether the matrix is tall and large enough for it to be quicker than Householder's QR."""
+    rows, columns = problem.rows, problem.columns
+    return rows >= _ROWS_A_COLUMN * columns and problem.batch * rows * columns**2 >= _LEAST_WORK
 
-    The same is done again to that Q, unless it is orthonormal to rounding already. None where
-    Householder's QR would be faster or more accurate, which the host is asked.
+
+def is_orthonormal(first: Factor, eps: float) -> Test:
+    """Whether AR⁻¹ is orthonormal to this eps, with R from one Gram matrix."""
+    return cholesky.contracts(first, _ORTHOGONALITY_ULPS * eps)
+
+
+def within_reach(first: Factor) -> Test:
+    """Whether a second round would make it so, with a wide margin."""
+    return cholesky.contracts(first, tolerances.gram_contraction(first.problem.eps))
+
+
+class Orthogonalised(NamedTuple):
+    """[√W·A; √λ]·inverse = Q, where Q = rows·last has yet to be multiplied out."""
+
+    inverse: Array
+    #: The problem itself, or after a first round a copy of its rows that is nearly orthonormal.
+    rows: Problem
+    last: Array
+    twice: bool
+
+    def q(self, dtype: DType, times: Array = None) -> Array:
+        """Q in `dtype`, or Q·times. It may overwrite `rows`, so take it once."""
+        reuse = self.twice and dtype == self.rows.dtype
+        out = self.rows.matrix.data if reuse else _empty_like(self.rows, dtype)
+        right = self.last if times is None else self.last @ times
+        return _multiply(self.rows, right, out, triangular=times is None)[0]
+
+
+def orthogonalise(first: Factor, eps: float, *tests: Test) -> Orthogonalised | None:
+    """Q = AR⁻¹ from a Gram factor, and the same again unless that Q is orthonormal to `eps`.
+
+    None if a member is out of reach or fails one of the tests, which the host is asked.
     """
-    (members, rows, columns), eps = A.shape, backend.eps(dtype)
-    problem = Problem.of(backend, members, Columns(A), complex_=backend.is_complex(dtype))
-    large = rows >= _ROWS_A_COLUMN * columns and members * rows * columns**2 >= _LEAST_WORK
-    if not (large and (backend.fast_float64 or dtype == problem.dtype)):
-        return None
-    first = cholesky.cholesky(problem, RightHandSide()).factor
-    R = backend.invert_upper(first.inverse)
-    tests = (
-        ordinary(problem, first.lengths),
-        cholesky.contracts(first, tolerances.gram_contraction(problem.eps)),
-        Bound(_growth(first, R), _RESIDUAL_ULPS * eps / problem.eps),
-    )
-    near, (tests, once) = inspect(
-        backend, (tests, cholesky.contracts(first, _ORTHOGONALITY_ULPS * eps))
-    )
+    problem, backend = first.problem, first.problem.backend
+    tests = ordinary(problem, first.lengths), within_reach(first), *tests
+    near, (tests, once) = inspect(backend, (tests, is_orthonormal(first, eps)))
     refused, twice = near.flags(failures(near, tests), once.failed())
     if refused:
         return None
-    Q = backend.empty(
-        (problem.batch, problem.rows, problem.columns), problem.dtype if twice else dtype
-    )
-    Q, gram = _multiply(problem, first.inverse, Q, with_gram=twice)
-    if twice:
-        second = backend.inverse_cholesky(gram)
-        Q = _multiply(problem._replace(matrix=Columns(Q)), second, Q, with_gram=False)[0]
-        R = backend.invert_upper(second) @ R
-    return backend.cast(Q, dtype), backend.cast(R, dtype)
+    if not twice:
+        return Orthogonalised(first.inverse, problem, first.inverse, twice)
+    Q, gram = _multiply(problem, first.inverse, _empty_like(problem, problem.dtype), with_gram=True)
+    rows = Problem.of(backend, problem.batch, Columns(Q), complex_=backend.is_complex(Q.dtype))
+    second = backend.inverse_cholesky(gram)
+    return Orthogonalised(backend.times_upper(first.inverse, second), rows, second, twice)
+
+
+def cholesky_qr_of(backend: Backend, A: Array, dtype: DType) -> tuple[Array, Array] | None:
+    """Q and R in `dtype`, for a (B, m, n) matrix. None where Householder's QR would be faster or
+    more accurate."""
+    problem = Problem.of(backend, A.shape[0], Columns(A), complex_=backend.is_complex(dtype))
+    if not (pays(problem) and (backend.fast_float64 or dtype == problem.dtype)):
+        return None
+    first, eps = cholesky.cholesky(problem, RightHandSide()).factor, backend.eps(dtype)
+    R = backend.invert_upper(first.inverse)
+    stable = Bound(_growth(first, R), _RESIDUAL_ULPS * eps / problem.eps)
+    if (found := orthogonalise(first, eps, stable)) is None:
+        return None
+    if found.twice:
+        R = backend.times_upper(backend.invert_upper(found.last), R)
+    return found.q(dtype), backend.cast(R, dtype)
 
 
 def _growth(factor: Factor, R: Array) -> Array:
@@ -61,20 +93,28 @@ def _growth(factor: Factor, R: Array) -> Array:
     return (rounding @ abs(R / factor.lengths.mT) ** 2) ** 0.5
 
 
-def _multiply(problem: Problem, inverse: Array, Q: Array, *, with_gram: bool) -> Sums:
-    """Write A·inverse into Q, a block at a time; and its Gram matrix, if that is wanted."""
-    backend, n, result = problem.backend, problem.columns, [Q]
-    panels = 1 if backend.accelerated else -(-n // _PANEL)
+def _empty_like(problem: Problem, dtype: DType) -> Array:
+    rows = problem.rows + (0 if problem.penalty is None else problem.columns)
+    return problem.backend.empty((problem.batch, rows, problem.columns), dtype)
+
+
+def _multiply(
+    problem: Problem, right: Array, Q: Array, *, triangular: bool = True, with_gram: bool = False
+) -> Sums:
+    """Write [√W·A; √λ]·right into Q, a block at a time. Also its Gram matrix, if that is wanted."""
+    backend, result = problem.backend, [Q]
+    multiply = backend.times_upper if triangular else backend.matmul
+
+    def store(members: slice, place: slice, rows: Array) -> Sums:
+        result[0] = backend.assign(result[0], (members, place, ALL), backend.cast(rows, Q.dtype))
+        return (backend.gram(rows),) if with_gram else ()
 
     def step(block: Block) -> Sums:
-        matrix, upper = block.matrix(), block.pick(inverse)
-        own = block.members or ALL, block.rows or ALL
-        # From the right, so that Q may be A itself. The triangle's zeros are skipped.
-        for high, low in pairwise(n * i // panels for i in range(panels, -1, -1)):
-            part = backend.matmul(matrix[:, :, :high], upper[:, :high, low:high])
-            place = *own, slice(low, high)
-            result[0] = backend.assign(result[0], place, backend.cast(part, Q.dtype))
-        return (backend.gram(result[0][(*own, ALL)] if with_gram else part[:, :1, :1]),)
+        rows = multiply(block.weighted_matrix(), block.pick(right))
+        return store(block.members or ALL, block.rows or slice(0, problem.rows), rows)
 
-    (gram,) = sweep(problem, step, scratch=problem.columns)
-    return result[0], gram
+    sums = sweep(problem, step, scratch=problem.columns)
+    if problem.penalty is not None:
+        of_ridge = store(ALL, slice(problem.rows, None), backend.xp.sqrt(problem.penalty) * right)
+        sums = tuple(map(add, sums, of_ridge))
+    return result[0], *sums

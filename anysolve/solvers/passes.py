@@ -127,12 +127,17 @@ def _add(left: Sums, right: Sums) -> Sums:
     return tuple(a + b for a, b in zip(left, right, strict=True))
 
 
+def copies(problem: Problem, dtype: DType) -> int:
+    """How many copies of a block it takes to get its weighted rows in `dtype`."""
+    loaded = problem.intercept or problem.matrix.data.dtype != dtype
+    return loaded + problem.masked + (problem.weights is not None)
+
+
 def _height(problem: Problem, batch: int, scratch: int, dtype: DType) -> int:
     """The rows of one block."""
     backend, columns = problem.backend, problem.columns
     if backend.accelerated:  # where the matrix is read in place, a block can be all of it
-        loaded = problem.intercept or problem.matrix.data.dtype != dtype
-        scratch += columns * (loaded + problem.masked + (problem.weights is not None))
+        scratch += columns * copies(problem, dtype)
         if backend.splits(dtype):
             scratch = 2 * (scratch + columns)
     return backend.block_rows(batch * problem.rows, columns, scratch, dtype)

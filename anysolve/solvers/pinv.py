@@ -4,7 +4,7 @@ from ..backends import SINGLE, Array
 from . import coordinates
 from .batching import stack
 from .cholesky import inverse_cholesky
-from .cholesky_qr import cholesky_qr_of
+from .cholesky_qr import Orthogonalised
 from .factor import Factor, Start
 from .norms import diagonal_matrix
 from .passes import Block
@@ -16,7 +16,7 @@ from .sums import project
 _HARMLESS_COND, _HARMLESS_SHARE = 6.0, 1 / 64
 
 
-def pinv(problem: Problem, rhs: RightHandSide, *, ask: bool = True) -> tuple[Start, Triangle]:
+def pinv(problem: Problem, rhs: RightHandSide) -> tuple[Start, Triangle]:
     """Form A⁺ = R⁻¹Qᴴ, where [√W·A; √λ] = QR, and solve by one product: x = A⁺b + A⁺A⁺ᴴc.
 
     For independent columns this is the Moore-Penrose pseudo-inverse (AᴴA)⁻¹Aᴴ, without the squared
@@ -28,8 +28,7 @@ def pinv(problem: Problem, rhs: RightHandSide, *, ask: bool = True) -> tuple[Sta
     if problem.penalty is not None:
         ridge_rows = diagonal_matrix(backend, backend.xp.sqrt(problem.penalty), problem.dtype)
         rows = stack(backend, [rows, ridge_rows], 1)
-    factors = cholesky_qr_of(backend, rows, problem.dtype) if ask else None
-    Q, R = factors or backend.qr(rows)
+    Q, R = backend.qr(rows)
     inverse = backend.invert_upper(R)
     pseudo_inverse = backend.adjoint(Q @ backend.adjoint(inverse))
 
@@ -38,6 +37,18 @@ def pinv(problem: Problem, rhs: RightHandSide, *, ask: bool = True) -> tuple[Sta
     factor = factor._replace(pseudo_inverse=pseudo_inverse)
     rhs = project(problem, rhs, problem.dtype)
     return Start(factor, rhs, apply(factor, rhs)), triangle
+
+
+def by_cholesky_qr(first: Start, found: Orthogonalised) -> Start:
+    """The same where Q and R come from Gram matrices, at a cost of 3mn² or 5mn² operations."""
+    factor, problem = first.factor, first.factor.problem
+    if found.twice or problem.is_dual:  # the Gram matrix no longer stands for the factor
+        parts = found.inverse, factor.squares, factor.sigma_max
+        factor = Factor.of(problem, "pinv", *parts, lengths=factor.lengths)
+    adjoint = problem.backend.adjoint
+    pseudo_inverse = adjoint(found.q(problem.dtype, times=adjoint(found.inverse)))
+    factor = factor._replace(method="pinv", pseudo_inverse=pseudo_inverse)
+    return Start(factor, first.rhs, apply(factor, first.rhs))
 
 
 def apply(factor: Factor, rhs: RightHandSide) -> Array:

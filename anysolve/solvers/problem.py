@@ -144,6 +144,15 @@ class Problem(NamedTuple):
         parts = self.matrix, self.weights, self.constant, targets
         return max([part.batch for part in parts if part is not None])
 
+    def every(self, stride: int) -> "Problem":
+        """A sample of evenly spaced rows."""
+
+        def sampled(part: Columns | None) -> Any:
+            return part and part._replace(data=part.data[:, ::stride, :])
+
+        parts = {name: sampled(getattr(self, name)) for name in ("matrix", "weights", "constant")}
+        return self._replace(**parts)
+
     def subset(self, backend: Backend, index: Array) -> "Problem":
         fields: tuple[Any, ...] = subset(backend, tuple(self), index)
         return Problem(*fields)._replace(batch=int(index.shape[0]))

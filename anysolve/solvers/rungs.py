@@ -4,11 +4,12 @@ A rung takes the attempt before it and returns its own, or None if it has no cha
 that pass an attempt's tests are accepted there.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..backends import SINGLE, Array, DType, is_double
-from . import cholesky, coordinates, lu, pinv, rank_rule, spectrum, tolerances
+from . import cholesky, cholesky_qr, coordinates, lu, pinv, rank_rule, spectrum, tolerances
 from .answer import counts
 from .factor import Start
 from .host import Bound, Test
@@ -19,6 +20,7 @@ from .problem import Columns, Problem, RightHandSide
 from .qr import Triangle, qr, triangulate
 from .rank import deficient
 from .spectrum import Spectrum
+from .sums import normal_equations
 from .svd import svd
 from .tall import Tall, start_from
 from .wide import Dual
@@ -105,10 +107,8 @@ def _single_range(attempt: Attempt, start: Start) -> tuple[Test, ...]:
 def _sampled_inverse_norm(problem: Problem, single: DType) -> Array:
     """1/σₙ, as evenly spaced rows predict it. A sample of s rows overstates it by √(s/(s - n))."""
     backend, stride = problem.backend, problem.rows // (SAMPLED_ROWS_A_COLUMN * problem.columns)
-    sample = backend.gram(
-        Block(problem, rows=slice(0, problem.rows, stride)).weighted_matrix(single)
-    )
-    gram = cholesky.with_ridge(problem._replace(dtype=single), stride * sample)
+    sample = normal_equations(problem.every(stride), RightHandSide(), single, single)[0]
+    gram = backend.cast(cholesky.with_ridge(problem, stride * sample), single)
     inverse = backend.diagonal(gram) ** 0.5 * backend.inverse_cholesky(gram)
     return two_norm(backend, inverse) * (1 - 1 / SAMPLED_ROWS_A_COLUMN) ** 0.5
 
@@ -172,6 +172,47 @@ def second_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     return attempt.tried(start_from(factor, attempt.rhs), policy, worked, *attempt.preconditions)
 
 
+def _factor_eps(attempt: Attempt, policy: Policy) -> float:
+    """A named QR is as good as Householder's would be in the precision of the result."""
+    problem = attempt.problem
+    return problem.eps if policy.precise or problem.is_dual else max(policy.rounding, problem.eps)
+
+
+def _takes_cholesky_qr(problem: Problem, policy: Policy) -> bool:
+    return policy.steps is None and cholesky_qr.pays(problem)
+
+
+def starts_from_gram(given: Problem, policy: Policy) -> bool:
+    """Whether the first rung takes a Gram matrix, which shows any bad value for free."""
+    if policy.method in ("qr", "pinv"):
+        return _takes_cholesky_qr(given, policy)
+    return policy.method in ("auto", "cholesky")
+
+
+def qr_from_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
+    """CholeskyQR: the Gram matrix's factor is the R of A = QR, if AR⁻¹ is orthonormal."""
+    if not _takes_cholesky_qr(attempt.problem, policy):
+        return None
+    start = cholesky.cholesky(attempt.problem, attempt.rhs)
+    start = start._replace(factor=start.factor._replace(method="qr"))
+    orthonormal = cholesky_qr.is_orthonormal(start.factor, _factor_eps(attempt, policy))
+    preconditions = (cholesky_qr.within_reach(start.factor),)
+    return attempt.tried(start, policy, orthonormal, preconditions=preconditions)
+
+
+def pinv_from_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
+    """The pseudo-inverse by CholeskyQR, if that suits every member."""
+    if not _takes_cholesky_qr(attempt.problem, policy):
+        return None
+    first = cholesky.cholesky(attempt.problem, attempt.rhs)
+    found = cholesky_qr.orthogonalise(first.factor, _factor_eps(attempt, policy))
+    if found is None:  # the ladder still looks at this factor for bad values
+        return attempt.tried(first, policy, Bound(first.factor.cond, -math.inf))
+    start = pinv.by_cholesky_qr(first, found)
+    tests = _within_reach(attempt, start, tolerances.REACH)
+    return attempt.tried(start, policy, *tests, noise=_householder_noise(attempt))
+
+
 def null_space(attempt: Attempt, policy: Policy) -> Attempt | None:
     """Exact dependence, guessed from the Gram matrix and checked on the rows."""
     found = (
@@ -202,7 +243,7 @@ def householder(attempt: Attempt, policy: Policy) -> Attempt:
 
 
 def pseudo_inverse(attempt: Attempt, policy: Policy) -> Attempt:
-    start, triangle = pinv.pinv(attempt.problem, attempt.rhs, ask=policy.steps is None)
+    start, triangle = pinv.pinv(attempt.problem, attempt.rhs)
     tests = _within_reach(attempt, start, tolerances.REACH)
     return attempt.tried(
         start, policy, *tests, noise=_householder_noise(attempt), triangle=triangle
@@ -283,11 +324,15 @@ LADDERS: dict[str, tuple[Sequence[Rung], ...]] = {
         (single_gram, scaled_rows, gram, scaled_rows, independent_columns),
     ),
     "cholesky": ((gram, second_gram), (gram,), (gram, scaled_rows, independent_rows)),
-    "qr": ((householder, full_spectrum), (householder,), (householder, independent_rows)),
+    "qr": (
+        (qr_from_gram, second_gram, householder, full_spectrum),
+        (householder,),
+        (householder, independent_rows),
+    ),
     "pinv": (
-        (pseudo_inverse, full_spectrum),
-        (pseudo_inverse,),
-        (pseudo_inverse, independent_rows),
+        (pinv_from_gram, pseudo_inverse, full_spectrum),
+        (pinv_from_gram, pseudo_inverse),
+        (pinv_from_gram, pseudo_inverse, independent_rows),
     ),
     "svd": (
         (full_spectrum, cut_spectrum),

@@ -4,14 +4,21 @@ working precision."""
 from ..backends import Array, DType
 from ..backends.operands import Operand
 from .batching import stack
-from .passes import Block, Sums, has_border, per_row, sweep
+from .passes import Block, Sums, copies, has_border, per_row, sweep
 from .problem import Columns, Problem, RightHandSide
 
 #: The most products for each row, and in all, that members which differ only in their weights
 #: may share. Past that, the products no longer fit in cache.
 _POOLED_WIDTH, _POOLED_SIZE = 128, 1 << 23
-#: Up to about this many columns, a GPU spends a Gram product reading and not multiplying.
+#: Up to about this many columns, a second read of the rows would add much to a Gram product.
 _AUGMENTED_COLUMNS = 96
+#: Up to this many, a CPU copies rows as they lie far sooner than it fits them into wider ones.
+_PACKED_COLUMNS = 20
+#: On a CPU, each block's n × n sum costs as much as 300 rows. Rows that are not copied come this
+#: many for each column, and float32 copies half as many.
+_GRAM_ROWS_A_COLUMN, _MOST_GRAM_ROWS = 4, 4096
+#: A block that is read once, in place, need not fit in cache. This size hides the cost of its calls.
+_STREAMED_ELEMENTS = 1 << 21
 
 
 def _pooled(problem: Problem, targets: Columns) -> Sums:
@@ -37,12 +44,26 @@ def _can_pool(problem: Problem, targets: Columns) -> bool:
     )
 
 
+def _gram_rows(problem: Problem, dtype: DType) -> int:
+    """The least height of a block whose Gram matrix is taken."""
+    copied = copies(problem, dtype) > 0
+    if problem.backend.accelerated or (copied and dtype == problem.dtype):
+        return 0
+    return min(_GRAM_ROWS_A_COLUMN * problem.columns, _MOST_GRAM_ROWS) // (2 if copied else 1)
+
+
 def _can_augment(problem: Problem, targets: Columns, dtype: DType) -> bool:
     """Whether the rows are copied anyway, and few enough columns make reading them the cost."""
-    if not problem.backend.accelerated or problem.constant is not None:
+    columns, accelerated = problem.columns, problem.backend.accelerated
+    if problem.constant is not None or columns + targets.width > _AUGMENTED_COLUMNS:
         return False
-    copied = problem.intercept or problem.weights is not None or problem.matrix.data.dtype != dtype
-    return copied and problem.columns + targets.width <= _AUGMENTED_COLUMNS
+    if accelerated or problem.weights is not None:
+        return copies(problem, dtype) > 0 and (accelerated or targets.width <= columns)
+    if targets.width > columns or targets.batch > problem.matrix.batch:  # mostly wasted products
+        return False
+    if columns <= _PACKED_COLUMNS:
+        return problem.intercept and not has_border(problem)
+    return copies(problem, dtype) > 0
 
 
 def _augmented(problem: Problem, targets: Columns, dtype: DType) -> Sums:
@@ -53,9 +74,9 @@ def _augmented(problem: Problem, targets: Columns, dtype: DType) -> Sums:
         rows = block.weighted(block.augmented(targets, dtype), in_place=True)
         return (backend.cast(backend.operand(rows).gram(), problem.dtype),)
 
-    batch = problem.distinct(targets)
+    batch, own = problem.distinct(targets), slice(n, n + targets.width)
     (whole,) = sweep(problem, step, scratch=targets.width, dtype=dtype, batch=batch)
-    return whole[:, :n, :n], whole[:, :n, n:], backend.diagonal(whole)[:, n:, :].mT
+    return whole[:, :n, :n], whole[:, :n, own], backend.diagonal(whole)[:, own, :].mT
 
 
 def _bordered(problem: Problem, targets: Columns, dtype: DType, target_dtype: DType) -> Sums:
@@ -70,9 +91,9 @@ def _bordered(problem: Problem, targets: Columns, dtype: DType, target_dtype: DT
         widened = [backend.cast(x, problem.dtype) for x in (*products, sums)]
         return *widened, backend.cast(backend.squares(both[:, :, 1:]), problem.real_dtype)
 
-    batch = problem.distinct(targets)
+    batch, least = problem.distinct(targets), _gram_rows(problem, dtype)
     inner, crossed, sums, squares = sweep(
-        problem, step, scratch=targets.width + 1, dtype=dtype, batch=batch
+        problem, step, scratch=targets.width + 1, dtype=dtype, batch=batch, least_rows=least
     )
     whole = stack(backend, [sums, crossed], 1)  # [1, A]ᴴW[1, b]
     first_row = backend.adjoint(whole[:, 1:, :1])
@@ -112,7 +133,8 @@ def normal_equations(
         return gram, *_in_working_precision(problem, moments, backend.squares(values))
 
     if targets is None:
-        (gram,) = sweep(problem, step, dtype=dtype, batch=problem.distinct())
+        least = _gram_rows(problem, dtype)
+        (gram,) = sweep(problem, step, dtype=dtype, batch=problem.distinct(), least_rows=least)
         return gram, _without_targets(problem, rhs)
     if _can_pool(problem, targets):
         gram, moments, squares = _pooled(problem, targets)
@@ -126,7 +148,10 @@ def normal_equations(
         gram, moments, squares = _bordered(problem, targets, dtype, target_dtype)
     else:
         scratch, batch = _target_scratch(problem, targets, dtype), problem.distinct(targets)
-        gram, moments, squares = sweep(problem, step, scratch=scratch, dtype=dtype, batch=batch)
+        least = _gram_rows(problem, dtype)
+        gram, moments, squares = sweep(
+            problem, step, scratch=scratch, dtype=dtype, batch=batch, least_rows=least
+        )
     return gram, rhs._replace(moments=moments, squares=squares)
 
 
@@ -146,18 +171,22 @@ def project(
         return _in_working_precision(problem, moments, backend.squares(block.weighted(values)))
 
     scratch, batch = 2 * _target_scratch(problem, targets, dtype), problem.distinct(targets)
-    found = sweep(problem, step, scratch=scratch, dtype=dtype, batch=batch)
+    least = 0 if copies(problem, dtype) else _STREAMED_ELEMENTS // (problem.columns + scratch)
+    found = sweep(problem, step, scratch=scratch, dtype=dtype, batch=batch, least_rows=least)
     return rhs._replace(moments=found[0], squares=found[1] if squares else None)
 
 
-def preconditioned_gram(problem: Problem, basis: Array, dtype: DType) -> Array:
+def preconditioned_gram(
+    problem: Problem, basis: Array, dtype: DType, *, triangular: bool = False
+) -> Array:
     """The Gram matrix of [√W·A; √λ]·basis. Each row is rounded alone, so the rounding that
     `basis` magnifies does not grow with m."""
     backend = problem.backend
     narrow = backend.cast(basis, dtype)
+    multiply = backend.times_upper if triangular else backend.matmul
 
     def step(block: Block) -> Sums:
-        rows = block.present(backend.matmul(block.matrix(dtype), block.pick(narrow)))
+        rows = block.present(multiply(block.matrix(dtype), block.pick(narrow)))
         gram = backend.operand(block.weighted(rows, in_place=True)).gram()
         return (backend.cast(gram, problem.dtype),)
 

@@ -12,6 +12,7 @@ from .ladder import Solved, climb, joined
 from .precision import Policy
 from .problem import Columns, Problem
 from .rank_rule import arithmetic_noise
+from .rungs import starts_from_gram
 from .screening import Screened, screen
 from .wide import Dual
 
@@ -28,7 +29,7 @@ def solve(problem: Problem, targets: Columns | None, policy: Policy) -> Solved:
     if problem.is_wide and problem.uneven_ridge:  # the dual divides by each penalty
         unpenalised = (problem.feature_ridges == 0) & (problem.ridge > 0)
         problem = problem._replace(stacked_ridge=problem.backend.flags(unpenalised)[0])
-    if policy.method not in ("auto", "cholesky"):  # LAPACK's QR and SVD must not see a NaN
+    if not starts_from_gram(problem, policy):  # LAPACK's QR and SVD must not see a NaN
         return _in_groups(screen(problem, targets, uniformly=problem.is_wide), policy)
     found = climb(problem, targets, policy, screened=False)
     return found if isinstance(found, Solved) else _in_groups(found, policy)

@@ -45,6 +45,55 @@ def test_orthogonal_methods_do_not_square_the_condition(
     assert relative_error(lib.host(found.x)[:, -1], exact_solution(A, b)) < 1e-8
 
 
+@pytest.mark.filterwarnings("ignore::anysolve.AccuracyWarning")
+@pytest.mark.parametrize("method", ["qr", "pinv"])
+@pytest.mark.parametrize("shape", [(400, 20), (20, 400)])
+@pytest.mark.parametrize("cond", [1, 300])
+@pytest.mark.parametrize("plain", [True, False])
+def test_the_first_solution_by_cholesky_qr(lib, rng, unrefined, method, shape, cond, plain):
+    X, y = exactly(rng, *shape, cond), draw(rng, shape[0])
+    w, ridge = (None, 0.0) if plain else (rng.uniform(0.5, 2, shape[0]), 1e-4)
+    options = {"ridge": ridge, "method": method, "intercept": not plain}
+    X, y, w = lib(X), lib(y), None if plain else lib(w)
+    found, refined = anysolve.fit(X, y, weights=w, **options), lapacks_solution(lib, X, y, w, ridge)
+    assert relative_error(lib.host(found.params), refined) < cond**2 * 10 * lib.tolerance()
+    assert found.method == method
+
+
+def lapacks_solution(lib, X, y, w, ridge):
+    """With an intercept if there are weights."""
+    X, y = (lib.host(each).astype(float) for each in (X, y))
+    if w is None:
+        return np.linalg.lstsq(X, y)[0]
+    roots, n = lib.host(w).astype(float) ** 0.5, X.shape[1]
+    rows = np.r_[np.c_[roots, roots[:, None] * X], np.c_[np.zeros(n), ridge**0.5 * np.eye(n)]]
+    return np.linalg.lstsq(rows, np.r_[roots * y, np.zeros(n)])[0]
+
+
+@pytest.mark.parametrize("method", ["qr", "pinv"])
+@pytest.mark.parametrize("cond", [1, 1e3, 1e6, 1e11])
+def test_a_large_named_factor_is_as_good_as_householders(rng, method, cond):
+    """Refinement cannot repair a covariance, which from the normal equations errs by κ²u."""
+    X, y = exactly(rng, 400, 20, cond), draw(rng, 400)
+    found = anysolve.fit(X, y, method=method, intercept=False)
+    expected = np.linalg.norm(np.linalg.inv(np.linalg.qr(X, mode="r")), axis=1)
+    assert np.allclose(found.stderr / found.sigma, expected, rtol=cond * 1e-14, atol=0)
+    assert found.method == method
+
+
+@pytest.mark.parametrize("method", ["qr", "pinv"])
+def test_large_named_methods_see_bad_and_extreme_values(lib, rng, method):
+    A, b = np.stack([exactly(rng, 400, 20, 10)] * 3), np.stack([draw(rng, 400)] * 3)
+    A[1, 7, 3], A[2] = np.nan, A[2] * 2.0**-100
+    with pytest.raises(ValueError, match="NaN"):
+        anysolve.lstsq(lib(A), lib(b), method=method)
+    x = lib.host(anysolve.lstsq(lib(A), lib(b), method=method, missing="propagate").x)
+    assert np.isnan(x[1]).all()
+    assert relative_error(x[2] * 2.0**-100, x[0]) < lib.tolerance()
+    with pytest.raises(anysolve.SingularMatrixError):
+        anysolve.lstsq(lib(duplicated(A[0])), lib(b[0]), method=method)
+
+
 def duplicated(A):
     return np.c_[A, A[:, 0]]
 
@@ -63,6 +112,8 @@ RUNGS = {
     "householder": lambda rng: (exactly(rng, 40, 4, 1e10), {}),
     "full_spectrum": lambda rng: (exactly(rng, 40, 4, 1e13), {}),
     "cut_spectrum": lambda rng: (duplicated(exactly(rng, 40, 4, 1e7)), {}),
+    "qr_from_gram": lambda rng: (exactly(rng, 400, 20, 100).astype(np.float32), {"method": "qr"}),
+    "pinv_from_gram": lambda rng: (exactly(rng, 400, 20, 100), {"method": "pinv"}),
     "pseudo_inverse": lambda rng: (exactly(rng, 40, 4, 1e8), {"method": "pinv"}),
     "scaled_rows": lambda rng: (exactly(rng, 24, 30, 10) * 1.2 ** np.arange(30), {}),
     "svd_of_transpose": lambda rng: (exactly(rng, 4, 9, 1e3), {"method": "svd"}),
