@@ -6,7 +6,7 @@ Matrices here have exactly one batch axis, which may be 1 to broadcast.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import add
 from typing import Any, TypeVar
 
@@ -49,6 +49,12 @@ _FEW_LAUNCHES = 16
 _HALVED_GRAM = 512
 
 
+@lru_cache(64)
+def _even_run(rows: int, longest: int) -> int:
+    """A run nearly as long that divides the rows, if there is one: a remainder takes launches."""
+    return next((run for run in range(longest, longest * 3 // 4, -1) if rows % run == 0), longest)
+
+
 class Backend:
     """One array library on one device."""
 
@@ -56,6 +62,8 @@ class Backend:
     accelerated = False
     #: False where float64 products run at a small fraction of float32's speed.
     fast_float64 = True
+    #: True where float32 products may round their operands: see `unsplit`.
+    rounds = False
 
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp = xp
@@ -170,10 +178,10 @@ class Backend:
         kind, bits = self.describe(dtype)
         partial_sums = columns * max(columns, scratch / 3) / self.run_length(columns, dtype)
         row_bytes = (scratch + partial_sums + 2) * bits * (1 + (kind == "complex")) / 8
-        return max(
-            int(max(_BLOCK_BYTES, _BLOCK_SHARE * 4 * total * columns) / row_bytes),
-            FEWEST_BLOCK_ROWS,
-        )
+        # The sum so far, the block's own and their total are held at once, in working precision.
+        sums = min(3 * 8 * columns * scratch, _BLOCK_BYTES / 4)
+        budget = max(_BLOCK_BYTES - sums, _BLOCK_SHARE * 4 * total * columns)
+        return max(int(budget / row_bytes), FEWEST_BLOCK_ROWS)
 
     def block_edges(self, total: int, height: int) -> list[int]:
         """Where blocks of at most `height` rows begin and end."""
@@ -250,6 +258,11 @@ class Backend:
         """Whether products in `dtype` now keep their precision by splitting each operand."""
         return False
 
+    @property
+    def unsplit(self) -> "Backend":
+        """The same device, with its products as the settings round them."""
+        return self
+
     def operand(self, rows: Array) -> Operand:
         return Operand(self, rows)
 
@@ -278,6 +291,7 @@ class Backend:
             return self.matmul(self.adjoint(a), b)
         if self.accelerated and members > 1:
             return self._cross_members(a, b, run)
+        run = _even_run(rows, run) if self.accelerated else run
         xp, count = self.xp, rows // run
 
         def in_runs(x: Array) -> Array:

@@ -9,6 +9,8 @@ Array = Any
 _TF32_BITS = -(1 << 13)
 #: Up to this many vectors, one matrix-vector product each reads less than a split does.
 _FEW_VECTORS = 4
+#: With this many columns for each vector, a product takes the time of reading A.
+_COLUMNS_A_VECTOR = 8
 
 
 class Operand:
@@ -62,12 +64,14 @@ class SplitOperand(Operand):
     def _parts(self) -> tuple[Array, Array]:
         return self._split(self.rows)
 
-    def _in_three(self, multiply: Any, other: Array) -> Array:
-        (high, low), (other_high, other_low) = self._parts, self._split(other, nearest=True)
-        product = multiply(low, other_high)
-        product += multiply(high, other_low)
-        product += multiply(high, other_high)
-        return product
+    def _in_two(self, multiply: Any, other: Array) -> Array:
+        """For a narrow operand, whose two parts side by side save one read of A's."""
+        (high, low), parts, k = self._parts, self._split(other, nearest=True), other.shape[-1]
+        both = multiply(high, self.backend.xp.concat(parts, axis=-1))
+        return multiply(low, parts[0]) + both[..., k:] + both[..., :k]
+
+    def _is_narrow(self, other: Array) -> bool:
+        return bool(_COLUMNS_A_VECTOR * other.shape[-1] <= self.rows.shape[-1])
 
     def gram(self) -> Array:
         high, low = self._parts
@@ -75,13 +79,21 @@ class SplitOperand(Operand):
         return self.backend.gram(high) + (mixed + mixed.mT)
 
     def cross(self, b: Array) -> Array:
-        if b.shape[2] > 1 or "_parts" in vars(self):  # a third copy would not fit the block
-            return self._in_three(self.backend.cross, b)
-        # A matrix-vector product may add all m terms one after another. A reduction does not.
-        return self.backend.sum(self.rows * b).mT
+        if b.shape[2] == 1 and "_parts" not in vars(self):  # a third copy would not fit the block
+            # A matrix-vector product may add all m terms one after another. A reduction does not.
+            return self.backend.sum(self.rows * b).mT
+        cross = self.backend.cross
+        if self._is_narrow(b):
+            return self._in_two(cross, b)
+        (high, low), (b_high, b_low) = self._parts, self._split(b, nearest=True)
+        return cross(low, b_high) + cross(high, b_low) + cross(high, b_high)
 
     def times(self, x: Array) -> Array:
-        if not 0 < x.shape[2] <= _FEW_VECTORS or max(self.rows.shape[0], x.shape[0]) > 1:
-            return self._in_three(self.backend.matmul, x)
-        products = [self.rows[0] @ x[0, :, j] for j in range(x.shape[2])]
-        return self.backend.xp.stack(products, axis=1)[None]
+        if 0 < x.shape[2] <= _FEW_VECTORS and max(self.rows.shape[0], x.shape[0]) == 1:
+            products = [self.rows[0] @ x[0, :, j] for j in range(x.shape[2])]
+            return self.backend.xp.stack(products, axis=1)[None]
+        if self._is_narrow(x):
+            return self._in_two(self.backend.matmul, x)
+        (high, low), (x_high, x_low) = self._parts, self._split(x, nearest=True)
+        product = self.backend.add_product(low @ x_high, high, x_low)
+        return self.backend.add_product(product, high, x_high)

@@ -105,10 +105,14 @@ class TorchBackend(Backend):
             dtype == torch.float32 and self._single_precision() == "tf32" and not self.fast_float64
         )
 
+    @property
+    def unsplit(self) -> Backend:
+        return _Rounding(self.xp, self.device)
+
     def operand(self, rows: Array) -> Operand:
         if not self.splits(rows.dtype):
             return Operand(self, rows)
-        return SplitOperand(_Rounding(self.xp, self.device), rows)
+        return SplitOperand(self.unsplit, rows)
 
     def matmul(self, a: Array, b: Array) -> Array:
         return self.operand(a).times(b) if self.splits(a.dtype) else super().matmul(a, b)
@@ -231,7 +235,16 @@ class TorchBackend(Backend):
 
 
 class _Rounding(TorchBackend):
-    """The same device, with its products as the settings round them."""
+    rounds = True
+
+    def splits(self, dtype: DType) -> bool:
+        return False
+
+    def add_product(self, total: Array, a: Array, b: Array) -> Array:
+        """total += a @ b, without the temporary."""
+        if total.ndim != 3:
+            return total.add_(a @ b)
+        return total.baddbmm_(a.expand(len(total), -1, -1), b.expand(len(total), -1, -1))
 
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b

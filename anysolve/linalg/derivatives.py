@@ -13,6 +13,9 @@ from ..solvers import or_one
 from .factored import Factored
 from .products import joined, multiply, outer, tangent_times
 
+#: Even slow float64 multiplies this many vectors in the time that it takes to cast the matrix.
+_FEW_VECTORS = 8
+
 
 class Rule:
     """The derivatives at one solution. `solve(b, c)` gives x, and r where the matrix is wide;
@@ -58,6 +61,20 @@ class Rule:
 
     def _times(self, x: Array, *, adjoint: bool = False) -> Array:
         return multiply(self.A, x, self.dtype, adjoint=adjoint, intercept=self.intercept)
+
+    def _fitted(self, x: Array) -> Array:
+        """Ax, in the precision of the solve's own residuals. Weights would magnify its rounding."""
+        backend, factor = self.backend, self.factored.narrow_factor
+        if factor is None or self.corrections or x.shape[-1] <= _FEW_VECTORS:
+            return self._times(x)
+        matrix, shift, level = factor.problem.matrix, None, None
+        if matrix.scale is not None:
+            return self._times(x)
+        if self.intercept:
+            shift, own = matrix.shift[0, ...], backend.detach(x)
+            level = own[..., :1, :] + shift @ own[..., 1:, :]
+        product = multiply(self.A, x, factor.dtype, shift, level, intercept=self.intercept)
+        return backend.cast(product, self.dtype)
 
     def _tangent_times(self, dA: Array, x: Array, *, adjoint: bool = False) -> Array:
         return tangent_times(dA, x, self.dtype, adjoint, self.intercept)
@@ -128,7 +145,7 @@ class Rule:
             g = g - 2 * of_rss * self.ridge * self._slopes(x)
         if self.solved_residual is None:  # one pass over A gives both Av and r
             v = self._solve(None, g)[0]
-            both, k = self._times(joined([v, x])), x.shape[-1]
+            both, k = self._fitted(joined([v, x])), x.shape[-1]
             minus_u = self._residual(None, g, v, None, both[..., :k])
             self.r = self._residual(self.b, self.c, x, None, both[..., k:])
         else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..arguments.layout import Layout, batch_shape
 from ..backends import SINGLE, Array, Backend, record
-from ..solvers import Block, Policy, Problem, Solved
+from ..solvers import Block, Factor, Policy, Problem, Solved, Tall
 from .outputs import Reporting
 
 record(Policy)
@@ -71,6 +71,17 @@ class Factored:
     @property
     def masked(self) -> bool:
         return not self.kept or any(solved.masked for _, solved in self.kept.values())
+
+    @property
+    def narrow_factor(self) -> Factor | None:
+        """The one factor, if even its residuals are in float32, as on a card with slow float64."""
+        if len(self.kept) != 1:
+            return None
+        ((problem, solved),) = self.kept.values()
+        if problem.batch != 1 or not isinstance(solved.solver, Tall):
+            return None
+        factor = solved.solver.factor
+        return None if factor.dtype == problem.dtype else factor
 
     @cached_property
     def corrections(self) -> int:

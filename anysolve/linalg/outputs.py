@@ -8,7 +8,7 @@ from ..arguments.layout import Layout
 from ..arguments.values import Labels, refuse_unsolvable
 from ..backends import Array, Backend, DType, Form, record
 from ..errors import AccuracyWarning, warn
-from ..solvers import DOUBTFUL, Answer, Geometry, Solved
+from ..solvers import DOUBTFUL, Answer, Geometry, Solved, inspect
 
 
 @record
@@ -48,13 +48,17 @@ def review(backend: Backend, solved: Solved, reporting: Reporting, *given: Array
     """Explain any NaN by the caller's A, b, weights and ridge, and warn of a doubtful answer."""
     if solved.settled:
         return
-    xp, answer = backend.xp, solved.answer
-    spoilt = xp.isnan(backend.batched(solved.solver.cond))
-    spoilt = spoilt if answer.null_rss is None else spoilt | xp.isnan(answer.null_rss)
-    checks = [spoilt, ~spoilt & ~(answer.error <= DOUBTFUL)]
-    if given and given[2] is not None and given[2].ndim == 2:  # a ridge hides the lack of rows
-        checks[0] = spoilt | xp.all(given[2] == 0)
-    any_spoilt, doubtful = backend.flags(*checks)
+    weights, answer = given[2] if given else None, solved.answer
+    # A ridge hides the lack of rows.
+    heaviest = None
+    if weights is not None and weights.ndim == 2:
+        heaviest = backend.xp.max(backend.cast(weights, backend.floating(double=True)))
+    figures = backend.batched(solved.solver.cond), answer.null_rss, answer.error, heaviest
+    near, (cond, null_rss, error, heaviest) = inspect(backend, figures)
+    spoilt = near.xp.isnan(cond)
+    spoilt = spoilt if null_rss is None else spoilt | near.xp.isnan(null_rss)
+    empty = spoilt if heaviest is None else spoilt | (heaviest == 0)
+    any_spoilt, doubtful = near.flags(empty, ~spoilt & ~(error <= DOUBTFUL))
     if any_spoilt and given and reporting.refuse:
         refuse_unsolvable(backend, reporting.labels, *given, propagate=reporting.propagate)
     if doubtful and reporting.warn:

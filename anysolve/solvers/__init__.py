@@ -35,7 +35,9 @@ from .constrained.geometry import geometry_width
 from .constrained.program import Constraints
 from .constrained.rows import solve_constrained, solve_on_face
 from .coordinates import about_mean, centre, centred
+from .factor import Factor
 from .groups import METHODS_BY_COST
+from .host import inspect
 from .ladder import Solved
 from .moments import Moments, group_moments, solve_moments
 from .norms import lengths, or_one, power_of_two, probe
@@ -48,17 +50,19 @@ from .ranges import BATCH_ELEMENTS, range_sums, range_triangles, similar_sizes
 from .rank_rule import HALF_ULPS, INPUT_ULPS, WORKING_ULPS, with_exact_columns
 from .reduced import Reduced, reduce
 from .reduction import Reduction
+from .tall import Tall
 from .tolerances import DOUBTFUL, constant_spread
 from .triage import no_answer
 from .windows import window_moments
 
 __all__ = [
     "BATCH_ELEMENTS", "DOUBTFUL", "HALF_ULPS", "INPUT_ULPS", "METHODS_BY_COST", "WORKING_ULPS",
-    "Answer", "Block", "Columns", "Conflict", "Constraints", "Geometry", "Moments", "Pencil",
-    "Policy", "Problem", "Reduced", "Reduction", "Solved", "Solver", "Sums", "about_mean", "centre",
-    "centred", "cholesky_qr_of", "constant_spread", "feasible", "geometry_width", "group_moments",
-    "is_array", "lengths", "merge_rows", "no_answer", "or_one", "per_row", "power_of_two", "probe",
-    "range_sums", "range_triangles", "rebuild", "reduce", "reduce_rows", "similar_sizes", "solve",
-    "solve_again", "solve_constrained", "solve_moments", "solve_on_face", "spread", "stack",
-    "sweep", "take_rows", "window_moments", "with_exact_columns",
+    "Answer", "Block", "Columns", "Conflict", "Constraints", "Factor", "Geometry", "Moments",
+    "Pencil", "Policy", "Problem", "Reduced", "Reduction", "Solved", "Solver", "Sums", "Tall",
+    "about_mean", "centre", "centred", "cholesky_qr_of", "constant_spread", "feasible",
+    "geometry_width", "group_moments", "inspect", "is_array", "lengths", "merge_rows", "no_answer",
+    "or_one", "per_row", "power_of_two", "probe", "range_sums", "range_triangles", "rebuild",
+    "reduce", "reduce_rows", "similar_sizes", "solve", "solve_again", "solve_constrained",
+    "solve_moments", "solve_on_face", "spread", "stack", "sweep", "take_rows", "window_moments",
+    "with_exact_columns",
 ]  # fmt: skip

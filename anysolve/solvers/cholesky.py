@@ -6,7 +6,7 @@ from ..backends import Array, Backend, DType
 from . import tolerances
 from .factor import Factor, Start
 from .host import Bound, Test
-from .norms import root_norm, two_norm
+from .norms import root_norm, start_for, two_norm
 from .problem import Problem, RightHandSide
 from .sums import normal_equations, preconditioned_gram
 
@@ -30,17 +30,27 @@ def cholesky(
     return Start(factor, rhs, factor.solve(rhs.normal))
 
 
+def rounded_cholesky(problem: Problem, rhs: RightHandSide, dtype: DType) -> Start:
+    """The same from products that round their operands to TF32, at a third of the cost of split
+    ones. G is then the Gram matrix of slightly different rows, which is still a preconditioner."""
+    rounding = problem._replace(backend=problem.backend.unsplit)
+    gram, rhs = normal_equations(rounding, rhs, dtype, dtype)
+    factor = factor_gram(problem, gram, dtype, dtype)._replace(rounded_rows=tolerances.TF32)
+    return Start(factor, rhs, factor.solve(rhs.normal))
+
+
 def factor_gram(problem: Problem, gram: Array, gram_dtype: DType, dtype: DType) -> Factor:
     """R⁻¹. Scaling the columns first would change no rounding error of Cholesky's."""
     backend, penalised = problem.backend, with_ridge(problem, gram)
     inverse = backend.inverse_cholesky(backend.cast(penalised, dtype))
 
     lengths = backend.xp.sqrt(backend.diagonal(penalised))
-    sigma_max = root_norm(backend, penalised, lengths)
+    start = start_for(backend, penalised)
+    sigma_max = root_norm(backend, penalised, lengths, start)
     run = backend.run_length(problem.columns, gram_dtype)
     error = sigma_max * tolerances.gram_rounding(backend.eps(gram_dtype), run)
     parts = inverse, backend.diagonal(gram), sigma_max
-    return Factor.of(problem, "cholesky", *parts, lengths=lengths, gram=(gram, error))
+    return Factor.of(problem, "cholesky", *parts, lengths=lengths, gram=(gram, error), start=start)
 
 
 def factor_columns(whole: Factor, keep: Array) -> Factor:
@@ -73,9 +83,11 @@ def cholesky_qr2(first: Factor) -> tuple[Factor, Test]:
         problem, first.inverse, first.dtype, triangular=first.method != "svd"
     )
     second = inverse_cholesky(backend, backend.cast(gram, first.dtype), first.keep)
+    start, second = start_for(backend, gram), backend.cast(second, problem.dtype)
     inverse = backend.cast(first.colour(second), first.dtype)
-    cond = two_norm(backend, gram) * two_norm(backend, backend.cast(second, problem.dtype)) ** 2
-    factor = Factor.of(problem, "qr", inverse, first.squares, first.sigma_max, keep=first.keep)
+    cond = two_norm(backend, gram, start) * two_norm(backend, second, start) ** 2
+    parts = inverse, first.squares, first.sigma_max
+    factor = Factor.of(problem, "qr", *parts, keep=first.keep, start=start)
     return factor, Bound(cond, tolerances.NEARLY_ORTHONORMAL)
 
 

@@ -4,15 +4,19 @@ Keeping the inverse turns every later solve into two matrix products. It precond
 R does, and a covariance needs it anyway. D is the diagonal matrix of the columns' lengths.
 """
 
+import math
 from typing import NamedTuple
 
 from ..backends import Array, DType
 from . import coordinates
-from .norms import or_one, two_norm
+from .norms import or_one, start_for, two_norm
 from .problem import Problem, RightHandSide
 
 #: Past this many columns, the Frobenius norm overstates the 2-norm enough to cost a needless step.
 _FROBENIUS_COLUMNS = 16
+#: Even slow float64 multiplies this many vectors in the time that it takes to read the matrix, and
+#: does this many multiplications in that of the launches which split both operands.
+_FEW_VECTORS, _WORTH_SPLITTING = 4, 1 << 25
 
 
 class Factor(NamedTuple):
@@ -42,6 +46,8 @@ class Factor(NamedTuple):
     keep: Array = None
     #: R⁻¹Qᴴ, where the method forms it.
     pseudo_inverse: Array = None
+    #: Where products rounded the rows themselves, their relative error.
+    rounded_rows: float = 0.0
 
     @classmethod
     def of(
@@ -55,19 +61,22 @@ class Factor(NamedTuple):
         lengths: Array = None,
         keep: Array = None,
         gram: tuple[Array, Array] = (None, None),
+        start: Array = None,
     ) -> "Factor":
-        """Estimate the norms of an inverse factor. `gram` is the Gram matrix and its error."""
+        """Estimate the norms of an inverse factor. `gram` is the Gram matrix and its error, and
+        `start` that of `two_norm`."""
         backend, xp, dtype = problem.backend, problem.backend.xp, inverse.dtype
         inverse = backend.cast(inverse, problem.dtype)
         inverse = inverse if keep is None else xp.where(keep & keep.mT, inverse, 0.0)
         lengths = column_lengths(problem, squares) if lengths is None else lengths
         scaled = lengths * inverse
-        uncentred_norm = inverse_norm = two_norm(backend, scaled)
+        start = start_for(backend, scaled) if start is None else start
+        uncentred_norm = inverse_norm = two_norm(backend, scaled, start)
         unshifted, largest = coordinates.unshifted(problem, inverse), sigma_max
         if problem.intercept:  # the constants that were taken out add a term of rank one
             constants = coordinates.offset_lengths(problem, lengths)
             uncentred = xp.hypot(lengths, constants)
-            uncentred_norm = two_norm(backend, uncentred * unshifted)
+            uncentred_norm = two_norm(backend, uncentred * unshifted, start)
             cosines = constants / (uncentred if keep is None else or_one(backend, uncentred))
             largest = xp.hypot(sigma_max, backend.frobenius(cosines))
         share = None
@@ -100,7 +109,9 @@ class Factor(NamedTuple):
 
     def _times(self, matrix: Array, x: Array) -> Array:
         backend, working = self.problem.backend, self.problem.dtype
-        if self.dtype == working:
+        if self.dtype == working or x.shape[2] <= _FEW_VECTORS:
+            return matrix @ x
+        if backend.splits(self.dtype) and math.prod(matrix.shape) * x.shape[2] <= _WORTH_SPLITTING:
             return matrix @ x
         product = backend.matmul(backend.cast(matrix, self.dtype), backend.cast(x, self.dtype))
         return backend.cast(product, working)

@@ -102,11 +102,15 @@ def _judge(attempt: Attempt, now: Iterate, policy: Policy, ranges: Sequence[Test
     asked = ranges, attempt.tests, attempt.preconditions, now.estimate
     host, (ranges, tests, preconditions, estimate) = inspect(problem.backend, asked)
 
-    goal = goals(problem, policy, now.eps)
-    inexact = ~(estimate.iteration * estimate.inverse_norm < goal.iteration * estimate.size)
+    if estimate is None:  # the first solution is sure to need a step
+        inexact, *needs = (host.full((1, 1, 1), each, host.xp.bool) for each in (1, 1, 0))
+    else:
+        goal = goals(problem, policy, now.eps)
+        inexact = ~(estimate.iteration * estimate.inverse_norm < goal.iteration * estimate.size)
+        needs = list(estimate.needs(goal))
     failed = failures(host, tests) if tests else host.xp.zeros_like(inexact)
     some_fail, some_pass, step, digits, some_inexact, *out_of_range = host.flags(
-        failed, ~failed, *estimate.needs(goal), inexact, *[test.failed() for test in ranges]
+        failed, ~failed, *needs, inexact, *[test.failed() for test in ranges]
     )
     promising = some_fail and bool(preconditions) and host.flags(~failures(host, preconditions))[0]
     return _Verdict(

@@ -55,21 +55,27 @@ def probe(backend: Backend, n: int, dtype: DType, count: int = 4) -> Array:
     return backend.cast(xp.reshape(xp.sin(steps * steps), (1, n, count)), dtype)
 
 
-def two_norm(backend: Backend, M: Array) -> Array:
+def start_for(backend: Backend, M: Array) -> Array:
+    """What `two_norm` starts from, for several matrices like this one to share; or None."""
+    return None if M.shape[2] <= _FEW_COLUMNS else probe(backend, M.shape[2], M.dtype)
+
+
+def two_norm(backend: Backend, M: Array, start: Array = None) -> Array:
     """A lower estimate of ‖M‖₂, as a scalar. It is within a factor of about 2."""
     if M.shape[2] <= _FEW_COLUMNS:  # Σσ⁴ / Σσ², a mean of σ² that leans to the largest
         return backend.frobenius(backend.adjoint(M) @ M) / backend.frobenius(M)
-    image = M @ probe(backend, M.shape[2], M.dtype)
+    image = M @ (start_for(backend, M) if start is None else start)
     if not backend.has_float64:  # the next two products would overflow
         image = image / backend.frobenius(image)
     back = backend.adjoint(M) @ image
     return backend.frobenius(M @ back) / backend.frobenius(back)
 
 
-def root_norm(backend: Backend, S: Array, lengths: Array) -> Array:
+def root_norm(backend: Backend, S: Array, lengths: Array, start: Array = None) -> Array:
     """The same estimate for the columns of M divided by their lengths, from S = MᴴM."""
     divisors = backend.or_one(lengths)
-    scaled = S / (divisors * divisors.mT)
+    scaled = S / divisors
+    scaled /= divisors.mT
     if S.shape[2] <= _FEW_COLUMNS:
         return backend.frobenius(scaled) / S.shape[2] ** 0.5
-    return two_norm(backend, scaled) ** 0.5
+    return two_norm(backend, scaled, start) ** 0.5

@@ -137,9 +137,9 @@ def _height(problem: Problem, batch: int, scratch: int, dtype: DType) -> int:
     """The rows of one block."""
     backend, columns = problem.backend, problem.columns
     if backend.accelerated:  # where the matrix is read in place, a block can be all of it
-        scratch += columns * copies(problem, dtype)
         if backend.splits(dtype):
             scratch = 2 * (scratch + columns)
+        scratch += columns * copies(problem, dtype)
     return backend.block_rows(batch * problem.rows, columns, scratch, dtype)
 
 

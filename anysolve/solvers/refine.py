@@ -115,7 +115,7 @@ def first(start: Start, policy: Policy) -> Iterate:
     factor, rhs, x = start
     problem, backend = factor.problem, factor.problem.backend
     now = Iterate(x, eps=backend.eps(residual_dtype(factor, policy)))
-    if policy.steps is not None:
+    if policy.steps is not None or now.eps > problem.eps:  # a step will follow in any case
         return now
     # At the solution, ‖b - Ax‖² = ‖b‖² - xᴴAᴴb + xᴴ(c - λx).
     explained, size = backend.inner(x, rhs.normal), backend.norms(factor.lengths * x)
@@ -160,6 +160,9 @@ def step(factor: Factor, rhs: RightHandSide, now: Iterate, *, estimate: bool = T
     if untaken is None:
         drift = factor.gram_error * factor.inverse_norm
         iteration = drift * backend.norms(factor.lengths * change)
+        if factor.rounded_rows:
+            contraction = factor.inverse_norm * (2 * factor.rounded_rows)
+            iteration = iteration + contraction * correction**0.5
     else:
         drift = factor.inverse_norm * (_APPLICATION_ERROR * backend.eps(factor.dtype) / 2)
         iteration = drift * correction**0.5 + untaken

@@ -121,6 +121,22 @@ def elimination(attempt: Attempt, policy: Policy) -> Attempt | None:
     return attempt.tried(start, policy, stable, noise=_householder_noise(attempt))
 
 
+def rounded_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
+    """The normal equations from TF32 products, for one target: its steps need no split either."""
+    problem, targets = attempt.problem, attempt.rhs.targets
+    if is_double(problem.rounding) or not problem.backend.splits(single_dtype(problem)):
+        return None
+    alone = targets is not None and targets.width == problem.batch == 1 and policy.steps is None
+    if policy.accurate_factor or not (alone and tries_single(problem, 1, policy)):
+        return None
+    start = cholesky.rounded_cholesky(problem, attempt.rhs, single_dtype(problem))
+    # Rows that are off by u change each direction's length by up to u/σₙ, and its square by twice.
+    most = tolerances.SINGLE_CONTRACTION / (2 * start.factor.rounded_rows)
+    contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
+    tests = Bound(start.factor.inverse_norm, most), contracts, *_single_range(attempt, start)
+    return attempt.tried(start, policy, *tests)
+
+
 def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     """The normal equations from float32 products, which refinement then makes good."""
     if is_double(attempt.problem.rounding):
@@ -319,7 +335,7 @@ _GRAMS = single_gram, second_gram, gram, second_gram
 #: For each method: the rungs for a tall matrix, for a wide one with a ridge, and without.
 LADDERS: dict[str, tuple[Sequence[Rung], ...]] = {
     "auto": (
-        (elimination, *_GRAMS, null_space, householder, full_spectrum, cut_spectrum),
+        (elimination, rounded_gram, *_GRAMS, null_space, householder, full_spectrum, cut_spectrum),
         (*_GRAMS, householder),
         (single_gram, scaled_rows, gram, scaled_rows, independent_columns),
     ),

@@ -17,7 +17,7 @@ _PACKED_COLUMNS = 20
 #: On a CPU, each block's n × n sum costs as much as 300 rows. Rows that are not copied come this
 #: many for each column, and float32 copies half as many.
 _GRAM_ROWS_A_COLUMN, _MOST_GRAM_ROWS = 4, 4096
-#: A block that is read once, in place, need not fit in cache. This size hides the cost of its calls.
+#: A block that is read once, in place, need not fit in cache. This size hides its calls.
 _STREAMED_ELEMENTS = 1 << 21
 
 
@@ -56,6 +56,8 @@ def _can_augment(problem: Problem, targets: Columns, dtype: DType) -> bool:
     """Whether the rows are copied anyway, and few enough columns make reading them the cost."""
     columns, accelerated = problem.columns, problem.backend.accelerated
     if problem.constant is not None or columns + targets.width > _AUGMENTED_COLUMNS:
+        return False
+    if problem.backend.rounds:  # ‖b‖² must be exact
         return False
     if accelerated or problem.weights is not None:
         return copies(problem, dtype) > 0 and (accelerated or targets.width <= columns)

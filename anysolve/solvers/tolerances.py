@@ -12,6 +12,8 @@ from ..backends import SINGLE, is_double
 PRECONDITIONS = 0.05
 #: A float32 Gram matrix saves half a pass, so it pays only if two or three steps will do.
 SINGLE_CONTRACTION = 0.02
+#: The unit roundoff of TF32.
+TF32 = 2.0**-11
 #: Past κ·eps = 1/4, a step through the factor adds more error than it removes.
 REACH = 0.25
 #: Condition estimates can be low by a factor of 2 at each end, so the rank is beyond doubt only

@@ -56,6 +56,7 @@ class Case:
     order: str = "random"
     scale: float = 1.0
     noise: float = 0.1
+    offset: float = 3.0
 
     def __str__(self):
         changed = (f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k))
@@ -68,7 +69,7 @@ class Case:
         A = rng.standard_normal((self.members, m, rank)) @ mixing
         if m < n:
             A = np.linalg.qr(rng.standard_normal((self.members, m, m))).Q @ mixing
-        A += 3.0 * self.intercept * A.std()
+        A += self.offset * self.intercept * A.std()
         b = A @ rng.standard_normal((self.members, n, self.targets))
         b += self.noise * b.std() * rng.standard_normal(b.shape)
         if self.order != "random":
@@ -175,6 +176,20 @@ def test_float32_products_give_the_accuracy_of_qr(card, rng, case, tf32):
     assert bool(cost.flops["tf32"]) == tf32
 
 
+@pytest.mark.parametrize("cond", [1, 10, 40])
+@pytest.mark.parametrize("values", ["many", "few"])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_one_target_needs_no_split_gram_matrix(card, rng, cond, values, intercept):
+    """TF32 rounds every entry of a column of few values the same way, so nothing averages out."""
+    case = Case(cond=cond, ridge=0.01, intercept=intercept, weighted=cond == 10, offset=0)
+    A, b, weights = case.draw(rng)
+    if values == "few":
+        A = torch.where(A > 0, A.std(1, keepdim=True), -0.3 * A.std(1, keepdim=True))
+    (x, found), cost = recorded(card, True, lambda: case.solve(A, b, weights))
+    case.check(x, found, A, b, weights)
+    assert 0 < cost.flops["tf32"] < 1.2 * 2 * case.rows * (case.columns + 1) ** 2
+
+
 @both_settings
 @pytest.mark.parametrize("case", BEYOND_REACH, ids=str)
 def test_float64_takes_over_beyond_their_reach(card, rng, case, tf32):
@@ -220,17 +235,23 @@ def test_a_dummy_trap_keeps_its_rank(card, rng, sort, tf32):
 @both_settings
 @pytest.mark.parametrize(
     "case",
-    [Case(cond=30, weighted=True, ridge=0.5, intercept=True, targets=6), replace(WIDE, ridge=0.1)],
+    [
+        Case(cond=30, weighted=True, ridge=0.5, intercept=True, targets=6),
+        Case(cond=100, targets=30, noise=0.01),
+        Case(cond=30, targets=30, intercept=True, offset=50),
+        Case(cond=3),
+        replace(WIDE, ridge=0.1),
+    ],
     ids=str,
 )
 def test_gradients(card, rng, case, tf32):
     def gradients(A, b, weights):
         inputs = [x.requires_grad_() for x in (A, b, weights) if x is not None]
-        return torch.autograd.grad(case.solve(A, b, weights)[0].sin().sum(), inputs)
+        return torch.autograd.grad(case.solve(A, b, weights)[0].square().sum(), inputs)
 
     data = case.draw(rng)
     expected = gradients(*(None if x is None else torch.tensor(host(x)) for x in data))
     found, cost = recorded(card, tf32, lambda: gradients(*data))
     for ours, exact in zip(found, expected, strict=True):
         assert np.linalg.norm(host(ours) - host(exact)) < 3e-5 * np.linalg.norm(host(exact))
-    assert case.float64_products(cost) < 1  # the rule's own products, of size mnk, are float64
+    assert case.float64_products(cost) < (1 if case.rows < case.columns else 0.25)

@@ -120,11 +120,13 @@ RUNGS = {
     "independent_rows": lambda rng: (exactly(rng, 4, 9, 1e11), {"method": "qr"}),
     "independent_columns": lambda rng: (exactly(rng, 4, 9, 1e10), {}),
 }
+#: Tested in `backends/test_slow_float64.py`.
+ON_A_CARD = ["rounded_gram"]
 
 
 def test_every_rung_has_a_case():
     listed = {rung for ladders in rungs.LADDERS.values() for ladder in ladders for rung in ladder}
-    assert {rung.__name__ for rung in listed} == set(RUNGS)
+    assert {rung.__name__ for rung in listed} == {*RUNGS, *ON_A_CARD}
 
 
 @pytest.mark.parametrize("name", RUNGS)
