@@ -38,7 +38,7 @@ _BLOCK_BYTES, _BLOCK_SHARE = 200 << 20, 1 / 12
 #: On a CPU, the elements of a block that stay in a core's own cache.
 _CACHED_ELEMENTS = 1 << 18
 #: However wide the rows, a shorter block would spend its time in calls.
-FEWEST_BLOCK_ROWS = 64
+_FEWEST_BLOCK_ROWS = 64
 #: The longest and the shortest run of rows in an accelerator's product.
 _LONG_RUN, _SHORT_RUN = 4096, 256
 #: The run of a float32 gradient Aᴴr, whose rounding sets the accuracy of x: this matches QR's.
@@ -173,7 +173,7 @@ class Backend:
             return max(
                 _CACHED_ELEMENTS // (max(columns, scratch) + 1),
                 min(2 * columns, 1024),
-                FEWEST_BLOCK_ROWS,
+                _FEWEST_BLOCK_ROWS,
             )
         kind, bits = self.describe(dtype)
         partial_sums = columns * max(columns, scratch / 3) / self.run_length(columns, dtype)
@@ -181,7 +181,7 @@ class Backend:
         # The sum so far, the block's own and their total are held at once, in working precision.
         sums = min(3 * 8 * columns * scratch, _BLOCK_BYTES / 4)
         budget = max(_BLOCK_BYTES - sums, _BLOCK_SHARE * 4 * total * columns)
-        return max(int(budget / row_bytes), FEWEST_BLOCK_ROWS)
+        return max(int(budget / row_bytes), _FEWEST_BLOCK_ROWS)
 
     def block_edges(self, total: int, height: int) -> list[int]:
         """Where blocks of at most `height` rows begin and end."""
@@ -299,7 +299,12 @@ class Backend:
             return xp.reshape(x[:, : count * run, :], (*own, x.shape[2]))
 
         a_runs = in_runs(a)
-        product = self.sum_runs(self.matmul(self.adjoint(a_runs), a_runs if b is a else in_runs(b)))
+        products = self.matmul(self.adjoint(a_runs), a_runs if b is a else in_runs(b))
+        if self.accelerated and run <= 2 * _GRADIENT_RUN:  # on sorted rows, large sums cancel
+            wide = self.floating(double=True, complex_=self.is_complex(a.dtype))
+            product = self.cast(xp.sum(products, axis=0, keepdims=True, dtype=wide), a.dtype)
+        else:
+            product = self.sum_runs(products)
         if count * run == rows:
             return product
         return product + self.matmul(self.adjoint(a[:, count * run :, :]), b[:, count * run :, :])

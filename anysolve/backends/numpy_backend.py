@@ -109,7 +109,8 @@ class NumpyBackend(Backend):
         return threads.share(work, items, runs_each)
 
     def computing(self, elements: int = 0, columns: int = 0) -> AbstractContextManager[Any]:
-        return solving() if elements < _WORTH_SHARING else Scope(threads.sharing(columns))
+        brief = elements < _WORTH_SHARING or short_products.stay_on_one_thread(elements, columns)
+        return solving() if brief else Scope(threads.sharing(columns))
 
     def adjoint(self, x: Array) -> Array:
         return x.conj().mT if x.dtype.kind == "c" else x.mT

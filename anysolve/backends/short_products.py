@@ -10,6 +10,7 @@ from .base import Array
 
 #: Multiply-adds in one product.
 _MOST_TERMS = {"f": 400_000, "c": 32_000}
+_LONGEST_DOT = 10_000
 #: Entries of a matrix whose Householder updates, of rank one, stay on one thread.
 _MOST_PANEL_ENTRIES = {"f": 8192, "c": 4096}
 #: Shorter pieces spend their time in calls.
@@ -23,6 +24,11 @@ _GRAM_LENGTH, _LEAST_GRAM_ROWS, _WIDEST_GRAM, _NARROW = 128, 4096, (24, 52), 6
 
 def is_long(a: Array, b: Array) -> bool:
     return bool(a.shape[-2] * a.shape[-1] * b.shape[-1] > _MOST_TERMS.get(a.dtype.kind, np.inf))
+
+
+def stay_on_one_thread(elements: int, columns: int) -> bool:
+    """Whether the real products with a matrix of this size are all short, its dot products too."""
+    return elements * columns <= _MOST_TERMS["f"] and elements < _LONGEST_DOT * columns
 
 
 def _pieces(x: Array, length: int) -> tuple[Array, Array]:

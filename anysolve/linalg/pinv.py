@@ -17,6 +17,9 @@ from .outputs import Reporting, review
 from .products import multiply
 from .truncation import across_cut
 
+#: With fewer rows a column there are too few blocks to share, and BLAS's own threads do better.
+_LONG = 4
+
 
 @record
 @dataclass
@@ -29,14 +32,16 @@ class _PseudoInverse(Operation):
     def evaluate(self, backend: Backend, *inputs: Array) -> Sequence[Array]:
         (A,), dtype, factored = inputs, self.precision.dtype(backend), self.factored
         layout = Layout(backend, batch_shape(A), ())
-        with backend.computing(math.prod(A.shape), min(A.shape[-2:])):
+        sizes = math.prod(A.shape), min(A.shape[-2:])
+        with backend.computing(*sizes):
             matrix, complex_ = Columns(layout.members(A)), self.precision.complex_
             problem = Problem.of(backend, layout.count, matrix, complex_=complex_)
             policy = factored.policy._replace(rounding=problem.eps)
             solved = solvers.solve(problem, None, policy, dtype)
             review(backend, solved, factored.reporting, A, None, None, None)
             factored.kept[factored.key(layout, complex_)] = problem, solved
-        with backend.computing():  # one large product, for which BLAS's own threads are best
+        long = max(A.shape[-2:]) >= _LONG * sizes[1]
+        with backend.computing(*sizes) if long else backend.computing():
             return (layout.restore_members(backend.cast(solved.solver.pseudo_inverse(), dtype)),)
 
     def _rule(self, A: Array, P: Array, seed: Array, *, reverse: bool) -> Sequence[Array]:

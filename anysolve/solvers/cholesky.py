@@ -79,9 +79,7 @@ def cholesky_qr2(first: Factor) -> tuple[Factor, Test]:
     loses nothing. Then R = R₂R₁.
     """
     problem, backend = first.problem, first.problem.backend
-    gram = preconditioned_gram(
-        problem, first.inverse, first.dtype, triangular=first.method != "svd"
-    )
+    gram = preconditioned_gram(problem, first.inverse, first.dtype, triangular=first.is_triangular)
     second = inverse_cholesky(backend, backend.cast(gram, first.dtype), first.keep)
     start, second = start_for(backend, gram), backend.cast(second, problem.dtype)
     inverse = backend.cast(first.colour(second), first.dtype)

@@ -43,6 +43,19 @@ class Orthogonalised(NamedTuple):
     last: Array
     twice: bool
 
+    @classmethod
+    def of(cls, first: Factor, *, twice: bool) -> "Orthogonalised":
+        """Q = AR⁻¹, and with `twice` the same again for that Q."""
+        problem, backend = first.problem, first.problem.backend
+        if not twice:
+            return cls(first.inverse, problem, first.inverse, twice)
+        Q, triangular = _empty_like(problem, problem.dtype), first.is_triangular
+        Q, gram = _multiply(problem, first.inverse, Q, triangular=triangular, with_gram=True)
+        rows = Problem.of(backend, problem.batch, Columns(Q), complex_=backend.is_complex(Q.dtype))
+        kept = None if triangular and first.keep is None else backend.squares(first.inverse).mT > 0
+        second = cholesky.inverse_cholesky(backend, gram, kept)
+        return cls(backend.times_upper(first.inverse, second), rows, second, twice)
+
     def q(self, dtype: DType, times: Array = None) -> Array:
         """Q in `dtype`, or Q·times. It may overwrite `rows`, so take it once."""
         reuse = self.twice and dtype == self.rows.dtype
@@ -50,24 +63,21 @@ class Orthogonalised(NamedTuple):
         right = self.last if times is None else self.last @ times
         return _multiply(self.rows, right, out, triangular=times is None)[0]
 
+    def pseudo_inverse(self) -> Array:
+        """R⁻¹Qᴴ, likewise."""
+        adjoint = self.rows.backend.adjoint
+        return adjoint(self.q(self.rows.dtype, times=adjoint(self.inverse)))
+
 
 def orthogonalise(first: Factor, eps: float, *tests: Test) -> Orthogonalised | None:
-    """Q = AR⁻¹ from a Gram factor, and the same again unless that Q is orthonormal to `eps`.
+    """From a Gram factor, in as many rounds as make Q orthonormal to `eps`.
 
     None if a member is out of reach or fails one of the tests, which the host is asked.
     """
-    problem, backend = first.problem, first.problem.backend
-    tests = ordinary(problem, first.lengths), within_reach(first), *tests
-    near, (tests, once) = inspect(backend, (tests, is_orthonormal(first, eps)))
+    tests = ordinary(first.problem, first.lengths), within_reach(first), *tests
+    near, (tests, once) = inspect(first.problem.backend, (tests, is_orthonormal(first, eps)))
     refused, twice = near.flags(failures(near, tests), once.failed())
-    if refused:
-        return None
-    if not twice:
-        return Orthogonalised(first.inverse, problem, first.inverse, twice)
-    Q, gram = _multiply(problem, first.inverse, _empty_like(problem, problem.dtype), with_gram=True)
-    rows = Problem.of(backend, problem.batch, Columns(Q), complex_=backend.is_complex(Q.dtype))
-    second = backend.inverse_cholesky(gram)
-    return Orthogonalised(backend.times_upper(first.inverse, second), rows, second, twice)
+    return None if refused else Orthogonalised.of(first, twice=twice)
 
 
 def cholesky_qr_of(backend: Backend, A: Array, dtype: DType) -> tuple[Array, Array] | None:

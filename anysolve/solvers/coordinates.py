@@ -21,6 +21,8 @@ from .problem import Columns, Problem, RightHandSide
 _SAMPLED_ROWS = 256
 #: A sample with under an eighth of its share of the weight has missed the rows that matter.
 _SAMPLE_SHORTFALL = 8
+#: The mean of this many elements takes less time than that test.
+_FEW = 1 << 16
 
 
 def weighted_mean(block: Block, values: Array) -> Array:
@@ -41,6 +43,8 @@ def centre(problem: Problem, columns: Columns) -> Columns:
     if not problem.intercept or columns.shift is not None:
         return columns
     backend, stride = problem.backend, -(-problem.rows // _SAMPLED_ROWS)
+    if problem.weights is not None and problem.batch * math.prod(columns.data.shape[1:]) <= _FEW:
+        stride = 1
     sample = Block(problem, None, slice(0, problem.rows, stride) if stride > 1 else None)
 
     def sums(block: Block) -> Sums:

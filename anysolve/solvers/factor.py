@@ -91,6 +91,11 @@ class Factor(NamedTuple):
         norms = sigma_max, inverse_norm, largest * uncentred_norm, uncentred_norm, sensitivity
         return cls(problem, method, inverse, dtype, squares, lengths, *norms, share, *gram, keep)
 
+    @property
+    def is_triangular(self) -> bool:
+        """Whether Z is sure to be, as Cholesky's is."""
+        return self.gram is not None
+
     def dense_inverse(self) -> Array:
         """Z, which a subclass may hold in another form."""
         return self.inverse

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any
 
 from ..backends import ALL, Array, DType
-from ..backends.base import FEWEST_BLOCK_ROWS
 from ..backends.operands import BorderedOperand, Operand
 from .batching import spread, stack
 from .problem import Columns, Problem
@@ -16,6 +15,8 @@ Sums = tuple[Array, ...]
 
 #: From this many rows, the further calls for a border cost less than it saves.
 _BORDERED_ROWS = 4096
+#: Any back end takes this many elements as one block.
+_ONE_BLOCK = 1 << 16
 
 
 def has_border(problem: Problem) -> bool:
@@ -161,7 +162,7 @@ def sweep(
     """
     backend, total = problem.backend, problem.rows
     batch = problem.batch if batch is None else batch
-    if batch * total <= FEWEST_BLOCK_ROWS:
+    if batch * total * (problem.columns + scratch) <= _ONE_BLOCK:
         return step(Block(problem))
     dtype = problem.dtype if dtype is None else dtype
     height = max(_height(problem, batch, scratch, dtype), least_rows)

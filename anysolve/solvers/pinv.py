@@ -3,7 +3,6 @@
 from ..backends import SINGLE, Array
 from . import coordinates
 from .batching import stack
-from .cholesky import inverse_cholesky
 from .cholesky_qr import Orthogonalised
 from .factor import Factor, Start
 from .norms import diagonal_matrix
@@ -45,9 +44,7 @@ def by_cholesky_qr(first: Start, found: Orthogonalised) -> Start:
     if found.twice or problem.is_dual:  # the Gram matrix no longer stands for the factor
         parts = found.inverse, factor.squares, factor.sigma_max
         factor = Factor.of(problem, "pinv", *parts, lengths=factor.lengths)
-    adjoint = problem.backend.adjoint
-    pseudo_inverse = adjoint(found.q(problem.dtype, times=adjoint(found.inverse)))
-    factor = factor._replace(method="pinv", pseudo_inverse=pseudo_inverse)
+    factor = factor._replace(method="pinv", pseudo_inverse=found.pseudo_inverse())
     return Start(factor, first.rhs, apply(factor, first.rhs))
 
 
@@ -65,17 +62,10 @@ def apply(factor: Factor, rhs: RightHandSide) -> Array:
 
 def from_factor(factor: Factor) -> Array:
     """A⁺ in the caller's units from any method's factor, for A without weights, ridge or ones."""
-    problem, backend, inverse = factor.problem, factor.problem.backend, factor.inverse
-    spare_digits = min(problem.rounding, SINGLE) / problem.eps
-    harmless = max(_HARMLESS_COND, (_HARMLESS_SHARE * spare_digits) ** 0.5)
-    if factor.pseudo_inverse is not None:
-        found = factor.pseudo_inverse
-    elif factor.gram is not None and not backend.flags(factor.inverse_norm > harmless)[0]:
-        found = backend.product(
-            inverse @ backend.adjoint(inverse), backend.adjoint(Block(problem).matrix())
-        )
-    else:  # Q = AR⁻¹ is nearly orthonormal, so its own normal equations are safe
-        Q = backend.product(Block(problem).matrix(), inverse)
-        second = inverse_cholesky(backend, backend.gram(Q), backend.squares(inverse).mT > 0)
-        found = backend.product(inverse @ second @ backend.adjoint(second), backend.adjoint(Q))
+    problem, found = factor.problem, factor.pseudo_inverse
+    if found is None:
+        spare_digits = min(problem.rounding, SINGLE) / problem.eps
+        harmless = max(_HARMLESS_COND, (_HARMLESS_SHARE * spare_digits) ** 0.5)
+        twice = factor.gram is None or problem.backend.flags(factor.inverse_norm > harmless)[0]
+        found = Orthogonalised.of(factor, twice=twice).pseudo_inverse()
     return coordinates.rescaled(problem, found)

@@ -51,8 +51,12 @@ def _plain_pandas_columns(table: Any, places: list[int]) -> Iterator[tuple[int, 
     for place in places:
         by_dtype[dtypes[place]].append(place)
     for dtype, group in by_dtype.items():
-        if isinstance(dtype, np.dtype) and dtype.kind in "fiub" and len(table) <= _SHORT_COLUMN:
+        if not (isinstance(dtype, np.dtype) and dtype.kind in "fiub"):
+            continue
+        if len(table) <= _SHORT_COLUMN:
             yield from zip(group, table.take(group, axis=1).to_numpy().T, strict=True)
+        else:
+            yield from ((place, table.iloc[:, place].to_numpy()) for place in group)
 
 
 def _plain_columns(table: Any, places: list[int]) -> Iterator[tuple[int, np.ndarray]]:
