@@ -56,7 +56,8 @@ def factor_gram(problem: Problem, gram: Array, gram_dtype: DType, dtype: DType) 
 def factor_columns(whole: Factor, keep: Array) -> Factor:
     """Factor the same Gram matrix again, for some of its columns."""
     problem, gram = whole.problem, (whole.gram, whole.gram_error)
-    inverse = inverse_cholesky(problem.backend, with_ridge(problem, whole.gram), keep)
+    penalised = problem.backend.cast(with_ridge(problem, whole.gram), whole.dtype)
+    inverse = inverse_cholesky(problem.backend, penalised, keep)
     parts = inverse, whole.squares, whole.sigma_max
     return Factor.of(problem, "cholesky", *parts, lengths=whole.lengths, keep=keep, gram=gram)
 
@@ -103,6 +104,10 @@ class Contracts(NamedTuple):
 def contracts(factor: Factor, limit: float) -> Test:
     """Whether a refinement step leaves under `limit` of the error."""
     return Contracts(factor.gram_error, factor.inverse_norm, limit)
+
+
+def within_single_reach(factor: Factor) -> Test:
+    return Bound(factor.inverse_norm, tolerances.SINGLE_REACH)
 
 
 def serves_covariance(factor: Factor) -> Test:

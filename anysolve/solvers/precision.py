@@ -11,6 +11,8 @@ from .problem import Problem
 _CPU_SINGLE_COLUMNS, _CPU_COLUMNS_A_TARGET = 96, 8
 #: Under this many columns or multiplications, even slow float64 costs less than a refinement pass.
 _GPU_SINGLE_COLUMNS, _GPU_SINGLE_WORK = 16, 1 << 26
+#: This many take 7 ms in an RTX 4090's float64, as long as about a thousand launches.
+_GPU_NULL_SPACE_WORK = 1 << 32
 #: A float32 Gram matrix seldom serves a covariance, so a CPU first tries it on this many rows for
 #: each column, if they are at most a sixth of all.
 SAMPLED_ROWS_A_COLUMN, _SAMPLE_FROM = 4, 6
@@ -97,6 +99,11 @@ def tries_single(problem: Problem, targets: int, policy: Policy) -> bool:
         and policy.steps is None
         and backend.single_products_are_exact()
     )
+
+
+def saves_a_large_gram(problem: Problem) -> bool:
+    """Whether to seek a null space from a float32 Gram matrix, at the price of many launches."""
+    return problem.batch * problem.rows * problem.columns**2 >= _GPU_NULL_SPACE_WORK
 
 
 def bulk_dtype(problem: Problem, policy: Policy) -> DType:

@@ -11,11 +11,18 @@ from typing import Any, NamedTuple
 from ..backends import SINGLE, Array, DType, is_double
 from . import cholesky, cholesky_qr, coordinates, lu, pinv, rank_rule, spectrum, tolerances
 from .answer import counts
-from .factor import Start
-from .host import Bound, Test
+from .factor import Factor, Start
+from .host import Bound, Test, failures
 from .norms import tiniest, two_norm
 from .passes import Block
-from .precision import SAMPLED_ROWS_A_COLUMN, Policy, bulk_dtype, single_dtype, tries_single
+from .precision import (
+    SAMPLED_ROWS_A_COLUMN,
+    Policy,
+    bulk_dtype,
+    saves_a_large_gram,
+    single_dtype,
+    tries_single,
+)
 from .problem import Columns, Problem, RightHandSide
 from .qr import Triangle, qr, triangulate
 from .rank import deficient
@@ -43,7 +50,7 @@ class Attempt(NamedTuple):
     factor_tests: tuple[Test, ...] = ()
     #: What a member must pass for CholeskyQR2 to start from this factor; empty if none does.
     preconditions: tuple[Test, ...] = ()
-    #: What later rungs can reuse: the Gram factor in working precision, R, and R's spectrum.
+    #: What later rungs can reuse: the last Gram factor, R, and R's spectrum.
     gram_factor: Any = None
     triangle: Triangle | None = None
     spectrum: Spectrum | None = None
@@ -91,12 +98,12 @@ def _needs_covariance(attempt: Attempt, policy: Policy) -> bool:
     return policy.accurate_factor and isinstance(attempt.form, Tall)
 
 
-def _single_range(attempt: Attempt, start: Start) -> tuple[Test, ...]:
+def _single_range(factor: Factor, rhs: RightHandSide) -> tuple[Test, ...]:
     """That no float32 product of columns, targets or weights can have left the range."""
-    problem, backend = attempt.problem, attempt.problem.backend
+    problem, backend = factor.problem, factor.problem.backend
     least = tiniest(backend, single_dtype(problem)) / SINGLE**2
-    tests = [Bound(start.factor.lengths, least**-0.5, least**0.5)]
-    targets = start.rhs.original
+    tests = [Bound(factor.lengths, least**-0.5, least**0.5)]
+    targets = rhs.original
     if targets.targets is not None:
         tests.append(Bound(targets.squares, 1 / least, least))
     if problem.weights is not None:
@@ -131,10 +138,10 @@ def rounded_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
         return None
     start = cholesky.rounded_cholesky(problem, attempt.rhs, single_dtype(problem))
     # Rows that are off by u change each direction's length by up to u/σₙ, and its square by twice.
-    most = tolerances.SINGLE_CONTRACTION / (2 * start.factor.rounded_rows)
+    clear = Bound(start.factor.inverse_norm, tolerances.SINGLE_CONTRACTION / (2 * tolerances.TF32))
     contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
-    tests = Bound(start.factor.inverse_norm, most), contracts, *_single_range(attempt, start)
-    return attempt.tried(start, policy, *tests)
+    in_range = _single_range(start.factor, start.rhs)
+    return attempt.tried(start, policy, clear, contracts, *in_range)
 
 
 def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
@@ -157,11 +164,14 @@ def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     start = cholesky.cholesky(problem, attempt.rhs, single, bulk_dtype(problem, policy))
     unbiased = cholesky.Contracts(bias, start.factor.inverse_norm, limit)
     contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
-    in_range = _single_range(attempt, start)
-    preconditions: tuple[Test, ...] = ()
-    if start.factor.dtype == single:  # otherwise a float64 Gram matrix is the cheaper remedy
-        preconditions = cholesky.contracts(start.factor, tolerances.PRECONDITIONS), *in_range
-    return attempt.tried(start, policy, unbiased, contracts, *in_range, preconditions=preconditions)
+    in_range = _single_range(start.factor, start.rhs)
+    if start.factor.dtype != single:  # a float64 Gram matrix is the cheapest remedy
+        return attempt.tried(start, policy, unbiased, contracts, *in_range)
+    # Here it is so dear that CholeskyQR2, which is tested afterwards, is worth a poor chance.
+    preconditions = cholesky.within_single_reach(start.factor), *in_range
+    reusable = start.factor if saves_a_large_gram(problem) else None
+    tests = unbiased, contracts, *in_range
+    return attempt.tried(start, policy, *tests, preconditions=preconditions, gram_factor=reusable)
 
 
 def gram(attempt: Attempt, policy: Policy) -> Attempt:
@@ -185,7 +195,10 @@ def second_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
         return None
     factor, worked = cholesky.cholesky_qr2(attempt.start.factor)
     factor = factor._replace(method="cholesky") if policy.method == "cholesky" else factor
-    return attempt.tried(start_from(factor, attempt.rhs), policy, worked, *attempt.preconditions)
+    tests = [worked, *attempt.preconditions]
+    if factor.dtype != attempt.problem.dtype:
+        tests.append(cholesky.within_single_reach(factor))
+    return attempt.tried(start_from(factor, attempt.rhs), policy, *tests)
 
 
 def _factor_eps(attempt: Attempt, policy: Policy) -> float:
@@ -231,11 +244,15 @@ def pinv_from_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
 
 def null_space(attempt: Attempt, policy: Policy) -> Attempt | None:
     """Exact dependence, guessed from the Gram matrix and checked on the rows."""
-    found = (
-        None
-        if policy.rcond is not None
-        else deficient.from_gram(attempt.gram_factor, attempt.rhs, policy)
-    )
+    failed = attempt.gram_factor
+    if failed is None or policy.rcond is not None:
+        return None
+    backend = attempt.problem.backend
+    if failed.dtype != attempt.problem.dtype:  # the ladder has screened only for float64's range
+        out_of_range = failures(backend, _single_range(failed, attempt.rhs))
+        if backend.flags(out_of_range)[0]:
+            return None
+    found = deficient.from_gram(failed, attempt.rhs, policy)
     return found and attempt._replace(solver=found[0], start=found[1], tests=found[2])
 
 
@@ -330,13 +347,15 @@ def independent_columns(attempt: Attempt, policy: Policy) -> Attempt:
     return attempt._replace(solver=solver, start=start, tests=())
 
 
-#: A Gram matrix in float32 and then in working precision, each with CholeskyQR2 as its remedy.
-_GRAMS = single_gram, second_gram, gram, second_gram
-#: For each method: the rungs for a tall matrix, for a wide one with a ridge, and without.
+#: For each method: the rungs for a tall matrix, for a wide one with a ridge, and without. A Gram
+#: matrix is tried in float32 and then in working precision, each followed by its remedies.
 LADDERS: dict[str, tuple[Sequence[Rung], ...]] = {
     "auto": (
-        (elimination, rounded_gram, *_GRAMS, null_space, householder, full_spectrum, cut_spectrum),
-        (*_GRAMS, householder),
+        (
+            *(elimination, rounded_gram, single_gram, second_gram, null_space),
+            *(gram, second_gram, null_space, householder, full_spectrum, cut_spectrum),
+        ),
+        (single_gram, second_gram, gram, second_gram, householder),
         (single_gram, scaled_rows, gram, scaled_rows, independent_columns),
     ),
     "cholesky": ((gram, second_gram), (gram,), (gram, scaled_rows, independent_rows)),

@@ -23,15 +23,13 @@ from .precision import Policy, single_dtype, tries_single
 from .problem import Columns, Problem, RightHandSide
 from .reduced import MERGE_ULPS, Reduced, mass_of
 from .sums import gradient, normal_equations
+from .tolerances import SINGLE_REACH
 
 #: Z is renewed once S's diagonal has grown by the first factor. A chunk that takes it past the
 #: second may have drowned a direction of the earlier rows in its rounding.
 _RENEWAL_GROWTH, _MOST_GROWTH = 16.0, 64.0
 #: ‖S - I‖ for the rows that Z was made from. Under this, S has no eigenvalue below a half.
 _MOST_DEPARTURE = 0.5
-#: Up to this 1/σₙ, float32's rounding of AZ leaves standard errors within 1e-4, and a float64 Gram
-#: matrix without any Z gives all the digits of a float32 result.
-_SINGLE_REACH = 2000.0
 #: In working precision Z may magnify by this power of eps, which is far from a null direction's.
 _REACH_POWER = -0.6
 #: A float32 residual that is this share of its terms has a sum of squares within 1e-4.
@@ -117,7 +115,7 @@ class _Figures(NamedTuple):
         return cls(two_norm(backend, D * inverse), D, backend.norms(D * x), rss)
 
     def tests(self, problem: Problem, route: Route, *, weighted: bool) -> list[Test]:
-        reach = problem.eps**_REACH_POWER if route.exact and not weighted else _SINGLE_REACH
+        reach = problem.eps**_REACH_POWER if route.exact and not weighted else SINGLE_REACH
         dtype = _products(problem, route)
         least = tiniest(problem.backend, dtype) / problem.backend.eps(dtype) ** 2
         tests: list[Test] = [
@@ -311,7 +309,7 @@ def extend(running: Running, problem: Problem, targets: Columns, policy: Policy)
     backend, frame = problem.backend, running.frame
     weighted = running.weighted or is_weighted_and_coarse(problem)
     if (not running.route.exact and _wants_every_digit(problem, policy)) or (
-        weighted and running.inverse_norm > _SINGLE_REACH
+        weighted and running.inverse_norm > SINGLE_REACH
     ):
         return None
     problem = problem._replace(matrix=problem.matrix._replace(shift=frame.shift))

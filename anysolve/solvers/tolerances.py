@@ -12,6 +12,9 @@ from ..backends import SINGLE, is_double
 PRECONDITIONS = 0.05
 #: A float32 Gram matrix saves half a pass, so it pays only if two or three steps will do.
 SINGLE_CONTRACTION = 0.02
+#: Up to this 1/σₙ, float32's rounding of AR⁻¹ leaves standard errors within 1e-4, and a float64
+#: Gram matrix alone gives all the digits of a float32 result.
+SINGLE_REACH = 2000.0
 #: The unit roundoff of TF32.
 TF32 = 2.0**-11
 #: Past κ·eps = 1/4, a step through the factor adds more error than it removes.

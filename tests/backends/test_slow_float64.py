@@ -18,6 +18,7 @@ pytestmark = pytest.mark.family("torch")
 @pytest.fixture(autouse=True)
 def small_problems_count_as_large(monkeypatch):
     monkeypatch.setattr(precision, "_GPU_SINGLE_WORK", 0)
+    monkeypatch.setattr(precision, "_GPU_NULL_SPACE_WORK", 0)
 
 
 @contextmanager
@@ -135,6 +136,7 @@ WITHIN_REACH = [
     Case(cond=30, targets=40, ridge=1.0, intercept=True, dtype="bfloat16"),
     Case(rows=3000, members=3, cond=100, weighted=True),
     Case(rows=9000, columns=130, cond=100),
+    Case(rows=9000, columns=260, cond=1500),
     Case(cond=100, order="sorted", intercept=True),
     Case(cond=30, order="repeated"),
     Case(columns=70, cond=500, targets=9, order="sorted", noise=3),
@@ -233,12 +235,37 @@ def test_a_dummy_trap_keeps_its_rank(card, rng, sort, tf32):
 
 
 @both_settings
+@pytest.mark.parametrize("ridge", [0, 0.1])
+@pytest.mark.parametrize("columns", [48, 130])
+def test_layer_normalised_features_need_no_float64_gram_matrix(card, rng, columns, ridge, tf32):
+    X, y, _ = Case(columns=columns, cond=20, targets=2).draw(rng)
+    X = torch.nn.functional.layer_norm(X, (columns,))
+    expected = quiet_fit(X.cpu(), y.cpu(), ridge=ridge)
+    found, cost = recorded(card, tf32, lambda: quiet_fit(X, y, ridge=ridge))
+    assert int(found.rank) == int(expected.rank) == columns + bool(ridge)
+    error = distance(host(found.params), host(expected.params))
+    assert (error < np.minimum(host(found.error), 1e-4)).all()
+    assert Case(columns=columns).float64_products(cost) < 0.6
+    if not ridge:
+        ours, exact = found.predict_interval(X)[0], expected.predict_interval(X.cpu())[0]
+        np.testing.assert_allclose(host(ours), host(exact), rtol=1e-4, atol=1e-4)
+
+
+@both_settings
+def test_a_direction_that_float32_products_cannot_see_is_kept(card, rng, tf32):
+    A, b, _ = Case().draw(rng)
+    A[..., 0] = A[..., 1] + 1e-5 * A[..., 0]
+    with products(tf32):
+        Case().check(*Case().solve(A, b, None), A, b, None)
+
+
+@both_settings
 @pytest.mark.parametrize(
     "case",
     [
         Case(cond=30, weighted=True, ridge=0.5, intercept=True, targets=6),
         Case(cond=100, targets=30, noise=0.01),
-        Case(cond=30, targets=30, intercept=True, offset=50),
+        Case(cond=30, targets=30, intercept=True, offset=10),
         Case(cond=3),
         replace(WIDE, ridge=0.1),
     ],

@@ -24,6 +24,8 @@ from .pivoting import independent_columns
 
 #: A null eigenvalue of a Gram matrix is within this many times the matrix's own rounding.
 _GRAM_NOISE_MARGIN = 100
+#: A float32 one leaves no room for a gap. Over this many times its rounding it can be factored.
+_SINGLE_NOISE_MARGIN = 4
 #: From this many columns, inverse iteration for a few eigenvectors is cheaper than finding all.
 _MANY_COLUMNS, _FEW_DIRECTIONS = 128, 16
 
@@ -84,13 +86,16 @@ def from_gram(
     rounding = rank_rule.cutoffs(problem, sigma_max) * coordinates.uncentred_lengths(
         problem, lengths
     )
+    narrow, run = failed.dtype != problem.dtype, backend.run_length(n, failed.dtype)
+    noise = tolerances.gram_rounding(backend.eps(failed.dtype), run) * sigma_max
     resolved = math.sqrt(problem.eps / tolerances.gram_contraction(problem.eps))
+    resolved = (_SINGLE_NOISE_MARGIN * noise) ** 0.5 if narrow else resolved
     divisors = or_one(backend, xp.maximum(resolved * lengths, rounding))
-    noise = tolerances.gram_rounding(problem.eps, backend.run_length(n, problem.dtype)) * sigma_max
     explained = xp.maximum((_GRAM_NOISE_MARGIN * noise) ** 0.5 * lengths, rounding) / divisors
     scaled = gram / (divisors * divisors.mT)
 
-    for count in (_FEW_DIRECTIONS, n) if n >= _MANY_COLUMNS else (n,):
+    searches = (_FEW_DIRECTIONS, n) if n >= _MANY_COLUMNS else (n,)
+    for count in searches[:1] if narrow else searches:
         values, directions = _least_eigenpairs(backend, scaled, count)
         kept = values > 1
         is_noise = values <= backend.squares(directions * explained.mT, -1)
@@ -100,7 +105,7 @@ def from_gram(
         seen = backend.to_numpy(xp.where(plausible, counts(backend, kept), -1))
         if not (seen == 0).any():  # or there may be more null directions than were looked for
             break
-    if not (ranks := seen[seen >= 0] + (n - count)).size:
+    if not (ranks := seen[seen >= 0] + (n - count)).size or (narrow and not seen.all()):
         return None
 
     least, most = int(ranks.min()), int(ranks.max())
@@ -109,14 +114,17 @@ def from_gram(
     factor = cholesky.factor_columns(
         failed._replace(problem=problem, sigma_max=sigma_max), pivots.keep
     )
+    if narrow:  # only CholeskyQR2 can vouch for these columns
+        factor, worked = cholesky.cholesky_qr2(factor)
+        doubts = worked.failed() | cholesky.within_single_reach(factor).failed()
+    else:
+        doubts = cholesky.contracts(factor, tolerances.gram_contraction(problem.eps)).failed()
+    doubts = doubts | Tall(factor).rank_tests(policy)[0].failed()
     nulls = NullVectors.of(factor, pivots, gram, n - least)
-    limit = tolerances.gram_contraction(problem.eps)
-    doubts = (
-        cholesky.contracts(factor, limit).failed() | Tall(factor).rank_tests(policy)[0].failed()
-    )
     refuted = ~plausible | (doubts & kept[:, :1, :])  # a rank of zero leaves nothing to doubt
     tests = Bound(backend.cast(refuted, problem.real_dtype), 0.0), nulls.are_null()
-    if policy.accurate_factor and backend.flags(cholesky.serves_covariance(factor).failed())[0]:
+    rough = policy.accurate_factor and not narrow
+    if rough and backend.flags(cholesky.serves_covariance(factor).failed())[0]:
         better, worked = cholesky.cholesky_qr2(factor)
         inverse = xp.where(worked.failed(), factor.inverse, better.inverse)
         factor = better._replace(inverse=inverse)
