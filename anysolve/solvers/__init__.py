@@ -4,8 +4,8 @@ Read in this order:
 
 1. `problem.py` says what is solved, and `factor.py` what a factorisation leaves behind.
 2. `cholesky.py`, `qr.py`, `pinv.py`, `svd.py` and `lu.py` are the methods, one function each.
-3. `rungs.py` lists the methods to try and the tests that each must pass. `ladder.py` is the loop
-   over that list.
+3. `rungs.py` lists the methods to try and the tests that each must pass, and `ladder.py` is the
+   loop over that list. `attempt.py` is what they hand on.
 4. `refine.py` improves a first solution and estimates its error; `tall.py` returns it.
 
 A call enters at `chunks.solve`, which bounds the number of targets, and `triage.py` sets members
@@ -13,9 +13,9 @@ with bad values aside. Then comes the ladder, or `fixed_work.py` where the host 
 
 The rest serves those. `passes.py` and `sums.py` read the rows, `coordinates.py` shifts and scales
 them, `precision.py` and `tolerances.py` hold the policy, and `host.py` and `batching.py` choose
-members. `wide.py` turns a wide problem into a tall one, `rank/` handles dependent columns, and
-`extended.py` doubles the digits of a residual. `path.py` and `pencil.py` let many ridges share one
-decomposition.
+members. `single.py` has the float32 rungs, and `cholesky_qr.py` writes out a Q. `wide.py` turns a
+wide problem into a tall one, `rank/` handles dependent columns, and `extended.py` doubles the
+digits of a residual. `path.py` and `pencil.py` let many ridges share one decomposition.
 
 `reduced.py` replaces rows by a triangle that stands for them. `reduction.py` does so for rows that
 come in chunks, on a GPU through the sums of `running.py`. `moments.py`, `windows.py` and

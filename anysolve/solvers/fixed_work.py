@@ -3,12 +3,13 @@
 import math
 
 from . import refine
+from .attempt import Attempt
 from .host import Bound, Test, failures
 from .ladder import Solved
 from .passes import Block
 from .precision import Policy
 from .problem import Columns, Problem
-from .rungs import Attempt, rungs, scaled_rows
+from .rungs import rungs, scaled_rows
 from .screening import ordinary
 from .wide import Dual
 

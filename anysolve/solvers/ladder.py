@@ -8,13 +8,14 @@ from ..backends import Array, Backend
 from ..errors import SingularMatrixError
 from . import refine
 from .answer import Answer, Solver
+from .attempt import Attempt
 from .batching import merge, partition, subset
 from .groups import Groups
 from .host import Bound, Test, failures, inspect
 from .precision import Policy, goals
 from .problem import Columns, Problem
 from .refine import Iterate
-from .rungs import Attempt, rungs
+from .rungs import rungs
 from .screening import Screened, ordinary, screen
 from .tall import Tall
 from .wide import Dual

@@ -6,118 +6,24 @@ that pass an attempt's tests are accepted there.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
-from ..backends import SINGLE, Array, DType, is_double
-from . import cholesky, cholesky_qr, coordinates, lu, pinv, rank_rule, spectrum, tolerances
+from . import cholesky, cholesky_qr, lu, pinv, rank_rule, spectrum, tolerances
 from .answer import counts
-from .factor import Factor, Start
+from .attempt import Attempt
+from .factor import Start
 from .host import Bound, Test, failures
-from .norms import tiniest, two_norm
-from .passes import Block
 from .precision import (
-    SAMPLED_ROWS_A_COLUMN,
     Policy,
-    bulk_dtype,
-    saves_a_large_gram,
-    single_dtype,
-    tries_single,
 )
-from .problem import Columns, Problem, RightHandSide
-from .qr import Triangle, qr, triangulate
+from .problem import Problem
+from .qr import qr, triangulate
 from .rank import deficient
-from .spectrum import Spectrum
-from .sums import normal_equations
+from .single import in_single_range, rounded_gram, single_gram
 from .svd import svd
 from .tall import Tall, start_from
 from .wide import Dual
 
-
-class Attempt(NamedTuple):
-    #: The members that are still to be solved, as they were given.
-    given: Problem
-    targets: Columns | None
-    #: The tall problem that stands for them: themselves centred, or their transpose.
-    problem: Problem
-    rhs: RightHandSide
-    #: A `Tall` or a `Dual` without a factor: it turns each rung's factor into a solver.
-    form: Any
-    #: The last rung's `Solver`, its first solution, and the tests that a member must pass there.
-    solver: Any = None
-    start: Start = None  # type: ignore[assignment]  # until the first rung has run
-    tests: tuple[Test, ...] = ()
-    #: Those of them that do not concern the rank.
-    factor_tests: tuple[Test, ...] = ()
-    #: What a member must pass for CholeskyQR2 to start from this factor; empty if none does.
-    preconditions: tuple[Test, ...] = ()
-    #: What later rungs can reuse: the last Gram factor, R, and R's spectrum.
-    gram_factor: Any = None
-    triangle: Triangle | None = None
-    spectrum: Spectrum | None = None
-
-    @classmethod
-    def begin(cls, given: Problem, targets: Columns | None) -> "Attempt":
-        if given.is_wide:
-            dual = Dual.of(given)
-            rhs = dual.right_hand_side(targets)
-            return cls(given, targets, dual.transposed, rhs, dual)
-        problem = coordinates.centred(given)
-        return cls(given, targets, problem, coordinates.right_hand_side(problem, targets), _TALL)
-
-    def tried(
-        self,
-        start: Start,
-        policy: Policy,
-        *tests: Test,
-        noise: float = 0.0,
-        preconditions: tuple[Test, ...] = (),
-        **reusable: Any,
-    ) -> "Attempt":
-        """With a factorisation that presumes full rank, so that this is tested too."""
-        solver = self.form.with_factor(start.factor)
-        if solver.factor is not start.factor:
-            start = start._replace(factor=solver.factor)
-        full_rank = solver.rank_tests(policy, noise)
-        return self._replace(
-            rhs=start.rhs,
-            solver=solver,
-            start=start,
-            tests=(*tests, *full_rank),
-            factor_tests=tests,
-            preconditions=preconditions and (*preconditions, *full_rank),
-            **reusable,
-        )
-
-
-_TALL = Tall(None)  # type: ignore[arg-type]  # it holds nothing but its factor
-
 Rung = Callable[[Attempt, Policy], Attempt | None]
-
-
-def _needs_covariance(attempt: Attempt, policy: Policy) -> bool:
-    return policy.accurate_factor and isinstance(attempt.form, Tall)
-
-
-def _single_range(factor: Factor, rhs: RightHandSide) -> tuple[Test, ...]:
-    """That no float32 product of columns, targets or weights can have left the range."""
-    problem, backend = factor.problem, factor.problem.backend
-    least = tiniest(backend, single_dtype(problem)) / SINGLE**2
-    tests = [Bound(factor.lengths, least**-0.5, least**0.5)]
-    targets = rhs.original
-    if targets.targets is not None:
-        tests.append(Bound(targets.squares, 1 / least, least))
-    if problem.weights is not None:
-        tests.append(Bound(backend.sum(Block(problem).weights), least**-0.5, least**0.5))
-    return tuple(tests)
-
-
-def _sampled_inverse_norm(problem: Problem, single: DType) -> Array:
-    """1/σₙ, as evenly spaced rows predict it. A sample of s rows overstates it by √(s/(s - n))."""
-    backend, stride = problem.backend, problem.rows // (SAMPLED_ROWS_A_COLUMN * problem.columns)
-    sample = normal_equations(problem.every(stride), RightHandSide(), single, single)[0]
-    gram = backend.cast(cholesky.with_ridge(problem, stride * sample), single)
-    inverse = backend.diagonal(gram) ** 0.5 * backend.inverse_cholesky(gram)
-    return two_norm(backend, inverse) * (1 - 1 / SAMPLED_ROWS_A_COLUMN) ** 0.5
 
 
 def elimination(attempt: Attempt, policy: Policy) -> Attempt | None:
@@ -128,52 +34,6 @@ def elimination(attempt: Attempt, policy: Policy) -> Attempt | None:
     return attempt.tried(start, policy, stable, noise=_householder_noise(attempt))
 
 
-def rounded_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
-    """The normal equations from TF32 products, for one target: its steps need no split either."""
-    problem, targets = attempt.problem, attempt.rhs.targets
-    if is_double(problem.rounding) or not problem.backend.splits(single_dtype(problem)):
-        return None
-    alone = targets is not None and targets.width == problem.batch == 1 and policy.steps is None
-    if policy.accurate_factor or not (alone and tries_single(problem, 1, policy)):
-        return None
-    start = cholesky.rounded_cholesky(problem, attempt.rhs, single_dtype(problem))
-    # Rows that are off by u change each direction's length by up to u/σₙ, and its square by twice.
-    clear = Bound(start.factor.inverse_norm, tolerances.SINGLE_CONTRACTION / (2 * tolerances.TF32))
-    contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
-    in_range = _single_range(start.factor, start.rhs)
-    return attempt.tried(start, policy, clear, contracts, *in_range)
-
-
-def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
-    """The normal equations from float32 products, which refinement then makes good."""
-    if is_double(attempt.problem.rounding):
-        return None
-    problem, k = attempt.problem, 0 if attempt.targets is None else attempt.targets.width
-    policy = policy._replace(accurate_factor=_needs_covariance(attempt, policy))
-    if not tries_single(problem, k if isinstance(attempt.form, Tall) else 0, policy):
-        return None
-    single = single_dtype(problem)
-    # Even rounding that all leans one way must not pass for a small eigenvalue.
-    run = problem.backend.run_length(problem.columns, single)
-    limit = tolerances.SINGLE_COVARIANCE_ERROR if policy.accurate_factor else tolerances.RANK_MARGIN
-    bias = tolerances.gram_bias(SINGLE, run)
-    if policy.accurate_factor and problem.backend.fast_float64:
-        sampled = cholesky.Contracts(bias, _sampled_inverse_norm(problem, single), limit)
-        if problem.backend.flags(sampled.failed())[0]:
-            return None
-    start = cholesky.cholesky(problem, attempt.rhs, single, bulk_dtype(problem, policy))
-    unbiased = cholesky.Contracts(bias, start.factor.inverse_norm, limit)
-    contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
-    in_range = _single_range(start.factor, start.rhs)
-    if start.factor.dtype != single:  # a float64 Gram matrix is the cheapest remedy
-        return attempt.tried(start, policy, unbiased, contracts, *in_range)
-    # Here it is so dear that CholeskyQR2, which is tested afterwards, is worth a poor chance.
-    preconditions = cholesky.within_single_reach(start.factor), *in_range
-    reusable = start.factor if saves_a_large_gram(problem) else None
-    tests = unbiased, contracts, *in_range
-    return attempt.tried(start, policy, *tests, preconditions=preconditions, gram_factor=reusable)
-
-
 def gram(attempt: Attempt, policy: Policy) -> Attempt:
     """The normal equations in working precision."""
     start, eps = cholesky.cholesky(attempt.problem, attempt.rhs), attempt.problem.eps
@@ -181,7 +41,7 @@ def gram(attempt: Attempt, policy: Policy) -> Attempt:
         tolerances.gram_contraction(eps) if policy.method == "auto" else tolerances.PRECONDITIONS
     )
     tests = [cholesky.contracts(start.factor, limit)]
-    if _needs_covariance(attempt, policy):
+    if attempt.needs_covariance(policy):
         tests.append(cholesky.serves_covariance(start.factor))
     preconditions = (cholesky.contracts(start.factor, tolerances.PRECONDITIONS),)
     return attempt.tried(
@@ -249,7 +109,7 @@ def null_space(attempt: Attempt, policy: Policy) -> Attempt | None:
         return None
     backend = attempt.problem.backend
     if failed.dtype != attempt.problem.dtype:  # the ladder has screened only for float64's range
-        out_of_range = failures(backend, _single_range(failed, attempt.rhs))
+        out_of_range = failures(backend, in_single_range(failed, attempt.rhs))
         if backend.flags(out_of_range)[0]:
             return None
     found = deficient.from_gram(failed, attempt.rhs, policy)

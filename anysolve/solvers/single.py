@@ -1,0 +1,89 @@
+"""The rungs whose Gram matrix is in float32, for input that is no finer. `precision.py` says
+where that pays."""
+
+from ..backends import SINGLE, Array, DType, is_double
+from . import cholesky, tolerances
+from .attempt import Attempt
+from .factor import Factor
+from .host import Bound, Test
+from .norms import tiniest, two_norm
+from .passes import Block
+from .precision import (
+    SAMPLED_ROWS_A_COLUMN,
+    Policy,
+    bulk_dtype,
+    saves_a_large_gram,
+    single_dtype,
+    tries_single,
+)
+from .problem import Problem, RightHandSide
+from .sums import normal_equations
+from .tall import Tall
+
+
+def in_single_range(factor: Factor, rhs: RightHandSide) -> tuple[Test, ...]:
+    """That no float32 product of columns, targets or weights can have left the range."""
+    problem, backend = factor.problem, factor.problem.backend
+    least = tiniest(backend, single_dtype(problem)) / SINGLE**2
+    tests = [Bound(factor.lengths, least**-0.5, least**0.5)]
+    targets = rhs.original
+    if targets.targets is not None:
+        tests.append(Bound(targets.squares, 1 / least, least))
+    if problem.weights is not None:
+        tests.append(Bound(backend.sum(Block(problem).weights), least**-0.5, least**0.5))
+    return tuple(tests)
+
+
+def _sampled_inverse_norm(problem: Problem, single: DType) -> Array:
+    """1/σₙ, as evenly spaced rows predict it. A sample of s rows overstates it by √(s/(s - n))."""
+    backend, stride = problem.backend, problem.rows // (SAMPLED_ROWS_A_COLUMN * problem.columns)
+    sample = normal_equations(problem.every(stride), RightHandSide(), single, single)[0]
+    gram = backend.cast(cholesky.with_ridge(problem, stride * sample), single)
+    inverse = backend.diagonal(gram) ** 0.5 * backend.inverse_cholesky(gram)
+    return two_norm(backend, inverse) * (1 - 1 / SAMPLED_ROWS_A_COLUMN) ** 0.5
+
+
+def rounded_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
+    """The normal equations from TF32 products, for one target: its steps need no split either."""
+    problem, targets = attempt.problem, attempt.rhs.targets
+    if is_double(problem.rounding) or not problem.backend.splits(single_dtype(problem)):
+        return None
+    alone = targets is not None and targets.width == problem.batch == 1 and policy.steps is None
+    if policy.accurate_factor or not (alone and tries_single(problem, 1, policy)):
+        return None
+    start = cholesky.rounded_cholesky(problem, attempt.rhs, single_dtype(problem))
+    # Rows that are off by u change each direction's length by up to u/σₙ, and its square by twice.
+    clear = Bound(start.factor.inverse_norm, tolerances.SINGLE_CONTRACTION / (2 * tolerances.TF32))
+    contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
+    in_range = in_single_range(start.factor, start.rhs)
+    return attempt.tried(start, policy, clear, contracts, *in_range)
+
+
+def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
+    """The normal equations from float32 products, which refinement then makes good."""
+    if is_double(attempt.problem.rounding):
+        return None
+    problem, k = attempt.problem, 0 if attempt.targets is None else attempt.targets.width
+    policy = policy._replace(accurate_factor=attempt.needs_covariance(policy))
+    if not tries_single(problem, k if isinstance(attempt.form, Tall) else 0, policy):
+        return None
+    single = single_dtype(problem)
+    # Even rounding that all leans one way must not pass for a small eigenvalue.
+    run = problem.backend.run_length(problem.columns, single)
+    limit = tolerances.SINGLE_COVARIANCE_ERROR if policy.accurate_factor else tolerances.RANK_MARGIN
+    bias = tolerances.gram_bias(SINGLE, run)
+    if policy.accurate_factor and problem.backend.fast_float64:
+        sampled = cholesky.Contracts(bias, _sampled_inverse_norm(problem, single), limit)
+        if problem.backend.flags(sampled.failed())[0]:
+            return None
+    start = cholesky.cholesky(problem, attempt.rhs, single, bulk_dtype(problem, policy))
+    unbiased = cholesky.Contracts(bias, start.factor.inverse_norm, limit)
+    contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
+    in_range = in_single_range(start.factor, start.rhs)
+    if start.factor.dtype != single:  # a float64 Gram matrix is the cheapest remedy
+        return attempt.tried(start, policy, unbiased, contracts, *in_range)
+    # Here it is so dear that CholeskyQR2, which is tested afterwards, is worth a poor chance.
+    preconditions = cholesky.within_single_reach(start.factor), *in_range
+    reusable = start.factor if saves_a_large_gram(problem) else None
+    tests = unbiased, contracts, *in_range
+    return attempt.tried(start, policy, *tests, preconditions=preconditions, gram_factor=reusable)
