@@ -39,6 +39,14 @@ def rounded_cholesky(problem: Problem, rhs: RightHandSide, dtype: DType) -> Star
     return Start(factor, rhs, factor.solve(rhs.normal))
 
 
+def mixed_cholesky(problem: Problem, rhs: RightHandSide, single: DType) -> Start:
+    """The same for rows finer than `single`, which only G and its factor are rounded to."""
+    gram, rhs = normal_equations(problem, rhs, single, problem.dtype)
+    factor = factor_gram(problem, gram, single, single)
+    factor = factor._replace(dtype=problem.dtype, rounded_rows=problem.backend.eps(single) / 2)
+    return Start(factor, rhs, factor.solve(rhs.normal))
+
+
 def factor_gram(problem: Problem, gram: Array, gram_dtype: DType, dtype: DType) -> Factor:
     """R⁻¹. Scaling the columns first would change no rounding error of Cholesky's."""
     backend, penalised = problem.backend, with_ridge(problem, gram)

@@ -11,6 +11,11 @@ from .problem import Problem
 _CPU_SINGLE_COLUMNS, _CPU_COLUMNS_A_TARGET = 96, 8
 #: Under this many columns or multiplications, even slow float64 costs less than a refinement pass.
 _GPU_SINGLE_COLUMNS, _GPU_SINGLE_WORK = 16, 1 << 26
+#: Float64 rows take about three refinement steps from a float32 factor. Those cost less than it
+#: saves from this many columns, and columns for each target: with slow float64, and on a CPU.
+_PRECONDITIONED_COLUMNS = (64, 10), (400, 128)
+#: And on a card from this many multiplications, which take as long as those steps' launches.
+_GPU_PRECONDITIONED_WORK = 1 << 30
 #: This many take 7 ms in an RTX 4090's float64, as long as about a thousand launches.
 _GPU_NULL_SPACE_WORK = 1 << 32
 #: A float32 Gram matrix seldom serves a covariance, so a CPU first tries it on this many rows for
@@ -79,13 +84,21 @@ def single_dtype(problem: Problem) -> DType:
     return backend.floating(double=False, complex_=backend.is_complex(problem.dtype))
 
 
+def _may_narrow(problem: Problem, policy: Policy) -> bool:
+    return policy.single_products and policy.method == "auto" and is_double(problem.eps)
+
+
+def _is_finer(problem: Problem) -> bool:
+    """Whether float32 may fail to hold some column exactly."""
+    mixed = problem.column_rounding is not None or problem.backward_error > 0
+    return mixed or is_double(problem.rounding)
+
+
 def tries_single(problem: Problem, targets: int, policy: Policy) -> bool:
     """Whether a float32 Gram matrix is worth trying before a float64 one."""
     backend, rows, columns = problem.backend, problem.rows, problem.columns
-    if not (policy.single_products and policy.method == "auto" and is_double(problem.eps)):
+    if _is_finer(problem) or not _may_narrow(problem, policy):
         return False
-    if is_double(problem.rounding) or problem.column_rounding is not None or problem.backward_error:
-        return False  # float32 does not hold every column exactly
     if not backend.fast_float64:
         work = problem.batch * rows * columns * (columns + targets)
         large = columns >= _GPU_SINGLE_COLUMNS and work >= _GPU_SINGLE_WORK
@@ -99,6 +112,23 @@ def tries_single(problem: Problem, targets: int, policy: Policy) -> bool:
         and policy.steps is None
         and backend.single_products_are_exact()
     )
+
+
+def preconditions_in_single(problem: Problem, targets: int, policy: Policy) -> bool:
+    """The same for rows that float32 does not hold, whose residuals stay in float64."""
+    backend, rows, columns = problem.backend, problem.rows, problem.columns
+    least, a_target = _PRECONDITIONED_COLUMNS[backend.fast_float64]
+    if columns < max(least, a_target * targets) or not targets or problem.batch > 1:
+        return False
+    # Only x is refined. Derivatives need more of a factor under weights, and float32 would round
+    # a column before its shift.
+    plain = problem.weights is None and (problem.constant is not None or not problem.intercept)
+    only_x = not (policy.accurate_factor or policy.precise) and policy.steps is None
+    if not (plain and only_x and _is_finer(problem) and _may_narrow(problem, policy)):
+        return False
+    if backend.fast_float64:
+        return not backend.accelerated and rows >= _SAMPLE_FROM * SAMPLED_ROWS_A_COLUMN * columns
+    return rows * columns**2 >= _GPU_PRECONDITIONED_WORK
 
 
 def saves_a_large_gram(problem: Problem) -> bool:

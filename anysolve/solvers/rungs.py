@@ -18,7 +18,7 @@ from .precision import (
 from .problem import Problem
 from .qr import qr, triangulate
 from .rank import deficient
-from .single import in_single_range, rounded_gram, single_gram
+from .single import in_single_range, rounded_gram, single_gram, single_preconditioner
 from .svd import svd
 from .tall import Tall, start_from
 from .wide import Dual
@@ -207,14 +207,13 @@ def independent_columns(attempt: Attempt, policy: Policy) -> Attempt:
     return attempt._replace(solver=solver, start=start, tests=())
 
 
-#: For each method: the rungs for a tall matrix, for a wide one with a ridge, and without. A Gram
-#: matrix is tried in float32 and then in working precision, each followed by its remedies.
+#: A Gram matrix in float32 and then in working precision, each followed by its remedies.
+_SINGLE = single_preconditioner, rounded_gram, single_gram, second_gram, null_space
+_WORKING = gram, second_gram, null_space
+#: For each method: the rungs for a tall matrix, for a wide one with a ridge, and without.
 LADDERS: dict[str, tuple[Sequence[Rung], ...]] = {
     "auto": (
-        (
-            *(elimination, rounded_gram, single_gram, second_gram, null_space),
-            *(gram, second_gram, null_space, householder, full_spectrum, cut_spectrum),
-        ),
+        (elimination, *_SINGLE, *_WORKING, householder, full_spectrum, cut_spectrum),
         (single_gram, second_gram, gram, second_gram, householder),
         (single_gram, scaled_rows, gram, scaled_rows, independent_columns),
     ),

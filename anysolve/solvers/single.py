@@ -1,10 +1,9 @@
-"""The rungs whose Gram matrix is in float32, for input that is no finer. `precision.py` says
-where that pays."""
+"""The rungs whose Gram matrix is in float32. `precision.py` says where that pays."""
 
-from ..backends import SINGLE, Array, DType, is_double
+from ..backends import SINGLE, Array, is_double
 from . import cholesky, tolerances
 from .attempt import Attempt
-from .factor import Factor
+from .factor import Factor, Start
 from .host import Bound, Test
 from .norms import tiniest, two_norm
 from .passes import Block
@@ -12,6 +11,7 @@ from .precision import (
     SAMPLED_ROWS_A_COLUMN,
     Policy,
     bulk_dtype,
+    preconditions_in_single,
     saves_a_large_gram,
     single_dtype,
     tries_single,
@@ -34,13 +34,34 @@ def in_single_range(factor: Factor, rhs: RightHandSide) -> tuple[Test, ...]:
     return tuple(tests)
 
 
-def _sampled_inverse_norm(problem: Problem, single: DType) -> Array:
-    """1/σₙ, as evenly spaced rows predict it. A sample of s rows overstates it by √(s/(s - n))."""
-    backend, stride = problem.backend, problem.rows // (SAMPLED_ROWS_A_COLUMN * problem.columns)
+def _unbiased(problem: Problem, inverse_norm: Array, limit: float) -> Test:
+    """Even rounding that all leans one way must not pass for a small eigenvalue."""
+    run = problem.backend.run_length(problem.columns, single_dtype(problem))
+    return cholesky.Contracts(tolerances.gram_bias(SINGLE, run), inverse_norm, limit)
+
+
+def _tests(start: Start, limit: float) -> tuple[Test, ...]:
+    """Two of the factor, and then those of the range."""
+    factor = start.factor
+    unbiased = _unbiased(factor.problem, factor.inverse_norm, limit)
+    contracts = cholesky.contracts(factor, tolerances.SINGLE_CONTRACTION)
+    return unbiased, contracts, *in_single_range(factor, start.rhs)
+
+
+def _sample_refuses(problem: Problem, limit: float) -> bool:
+    """Whether evenly spaced rows predict a failure, where that would waste much of a pass.
+
+    A sample of s rows overstates 1/σₙ by √(s/(s - n)).
+    """
+    backend, single = problem.backend, single_dtype(problem)
+    if not backend.fast_float64:
+        return False
+    stride = problem.rows // (SAMPLED_ROWS_A_COLUMN * problem.columns)
     sample = normal_equations(problem.every(stride), RightHandSide(), single, single)[0]
     gram = backend.cast(cholesky.with_ridge(problem, stride * sample), single)
     inverse = backend.diagonal(gram) ** 0.5 * backend.inverse_cholesky(gram)
-    return two_norm(backend, inverse) * (1 - 1 / SAMPLED_ROWS_A_COLUMN) ** 0.5
+    inverse_norm = two_norm(backend, inverse) * (1 - 1 / SAMPLED_ROWS_A_COLUMN) ** 0.5
+    return backend.flags(_unbiased(problem, inverse_norm, limit).failed())[0]
 
 
 def rounded_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
@@ -68,22 +89,25 @@ def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     if not tries_single(problem, k if isinstance(attempt.form, Tall) else 0, policy):
         return None
     single = single_dtype(problem)
-    # Even rounding that all leans one way must not pass for a small eigenvalue.
-    run = problem.backend.run_length(problem.columns, single)
     limit = tolerances.SINGLE_COVARIANCE_ERROR if policy.accurate_factor else tolerances.RANK_MARGIN
-    bias = tolerances.gram_bias(SINGLE, run)
-    if policy.accurate_factor and problem.backend.fast_float64:
-        sampled = cholesky.Contracts(bias, _sampled_inverse_norm(problem, single), limit)
-        if problem.backend.flags(sampled.failed())[0]:
-            return None
+    if policy.accurate_factor and _sample_refuses(problem, limit):
+        return None
     start = cholesky.cholesky(problem, attempt.rhs, single, bulk_dtype(problem, policy))
-    unbiased = cholesky.Contracts(bias, start.factor.inverse_norm, limit)
-    contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
-    in_range = in_single_range(start.factor, start.rhs)
+    tests = _tests(start, limit)
     if start.factor.dtype != single:  # a float64 Gram matrix is the cheapest remedy
-        return attempt.tried(start, policy, unbiased, contracts, *in_range)
+        return attempt.tried(start, policy, *tests)
     # Here it is so dear that CholeskyQR2, which is tested afterwards, is worth a poor chance.
-    preconditions = cholesky.within_single_reach(start.factor), *in_range
+    preconditions = cholesky.within_single_reach(start.factor), *tests[2:]
     reusable = start.factor if saves_a_large_gram(problem) else None
-    tests = unbiased, contracts, *in_range
     return attempt.tried(start, policy, *tests, preconditions=preconditions, gram_factor=reusable)
+
+
+def single_preconditioner(attempt: Attempt, policy: Policy) -> Attempt | None:
+    """The same for float64 rows, as LAPACK's dsposv does: only the factor is in float32."""
+    problem, targets = attempt.problem, attempt.rhs.targets
+    if not preconditions_in_single(problem, 0 if targets is None else targets.width, policy):
+        return None
+    if _sample_refuses(problem, tolerances.RANK_MARGIN):
+        return None
+    start = cholesky.mixed_cholesky(problem, attempt.rhs, single_dtype(problem))
+    return attempt.tried(start, policy, *_tests(start, tolerances.RANK_MARGIN))

@@ -252,6 +252,29 @@ def test_layer_normalised_features_need_no_float64_gram_matrix(card, rng, column
 
 
 @both_settings
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(cond=100),
+        Case(cond=30, targets=3, ridge=1.0, order="repeated", noise=0),
+        Case(cond=1e6),
+        Case(scale=1e-30),
+        Case(scale=1e30),
+    ],
+    ids=str,
+)
+def test_float64_input_keeps_its_digits_with_a_float32_factor(card, rng, monkeypatch, case, tf32):
+    monkeypatch.setattr(precision, "_GPU_PRECONDITIONED_WORK", 0)
+    case = replace(case, columns=80)
+    A, b, _ = case.draw(rng)
+    A, b = A.double() / 3, b.double() / 7
+    (x, found), cost = recorded(card, tf32, lambda: case.solve(A, b, None))
+    exact = anysolve.lstsq(host(A), host(b), ridge=case.ridge, precise=True).x
+    assert (distance(host(x), exact) <= np.minimum(3 * host(found.error), 1e-12)).all()
+    assert (case.float64_products(cost) < 0.5) == (case.cond <= 100 and case.scale == 1)
+
+
+@both_settings
 def test_a_direction_that_float32_products_cannot_see_is_kept(card, rng, tf32):
     A, b, _ = Case().draw(rng)
     A[..., 0] = A[..., 1] + 1e-5 * A[..., 0]

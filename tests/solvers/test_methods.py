@@ -106,6 +106,7 @@ def exactly(rng, m, n, cond):
 RUNGS = {
     "elimination": lambda rng: (exactly(rng, 200, 200, 100), {}),
     "single_gram": lambda rng: (exactly(rng, 400, 100, 3).astype(np.float32), {}),
+    "single_preconditioner": lambda rng: (rng.standard_normal((9600, 400)), {}),
     "gram": lambda rng: (exactly(rng, 40, 4, 100), {}),
     "second_gram": lambda rng: (exactly(rng, 40, 4, 1e6), {}),
     "null_space": lambda rng: (duplicated(exactly(rng, 40, 4, 10)), {}),
