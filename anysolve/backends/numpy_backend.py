@@ -18,7 +18,7 @@ _FLOATS = [[np.dtype(code) for code in codes] for codes in ("fd", "FD")]
 _first = itemgetter(0)
 _vecdot: Any = np.vecdot  # its type stubs lack the keywords
 _HOLDS_THE_LOCK = 500  # matmul releases the interpreter lock only for larger outputs
-#: OpenBLAS's float64 kernels take this many columns at once, and the rest far more slowly: 23
+#: OpenBLAS's kernels take a multiple of this many columns, and the rest far more slowly: 23
 #: columns cost 1.4 times what 24 do. From this many rows that is worth columns of zeros.
 _KERNEL_WIDTH, _PADDED_ROWS = 4, 1024
 _SMALL_QR = 2048  # under this many elements, NumPy's loop over a batch beats a call for each

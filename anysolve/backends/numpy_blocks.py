@@ -59,5 +59,5 @@ def join(parts: Sequence[tuple[Array, Array]], dtype: DType, ones: bool, multipl
         block[:, :, 0] = 1
     for column in range(used, width):
         block[:, :, column] = 0
-    is_shifted = shifts is None or parts[0][1] is None
-    return block if is_shifted else shifted(block, shifts, dtype, out=block)
+    pending = shifts is not None and shifts.any()
+    return shifted(block, shifts, dtype, out=block) if pending else block

@@ -8,7 +8,7 @@ Array = Any
 #: Clears the 13 bits of a float32 that TF32 drops.
 _TF32_BITS = -(1 << 13)
 #: Up to this many vectors, one matrix-vector product each reads less than a split does.
-_FEW_VECTORS = 4
+_UNSPLIT_VECTORS = 4
 #: With this many columns for each vector, a product takes the time of reading A.
 _COLUMNS_A_VECTOR = 8
 
@@ -52,6 +52,7 @@ class SplitOperand(Operand):
 
     That setting is the whole process's, so it stays. With A = high + low, where TF32 holds `high`
     exactly, three rounded products lose only low·low. Matrix-vector products are not rounded.
+    Its `backend` is the `unsplit` one, which has an `add_product`.
     """
 
     def _split(self, x: Array, *, nearest: bool = False) -> tuple[Array, Array]:
@@ -89,7 +90,7 @@ class SplitOperand(Operand):
         return cross(low, b_high) + cross(high, b_low) + cross(high, b_high)
 
     def times(self, x: Array) -> Array:
-        if 0 < x.shape[2] <= _FEW_VECTORS and max(self.rows.shape[0], x.shape[0]) == 1:
+        if 0 < x.shape[2] <= _UNSPLIT_VECTORS and max(self.rows.shape[0], x.shape[0]) == 1:
             products = [self.rows[0] @ x[0, :, j] for j in range(x.shape[2])]
             return self.backend.xp.stack(products, axis=1)[None]
         if self._is_narrow(x):

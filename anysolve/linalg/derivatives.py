@@ -9,12 +9,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from ..backends import Array, Backend, DType
-from ..solvers import or_one
+from ..solvers import FEW_VECTORS, or_one
 from .factored import Factored
 from .products import joined, multiply, outer, tangent_times
-
-#: Even slow float64 multiplies this many vectors in the time that it takes to cast the matrix.
-_FEW_VECTORS = 8
 
 
 class Rule:
@@ -65,7 +62,7 @@ class Rule:
     def _fitted(self, x: Array) -> Array:
         """Ax, in the precision of the solve's own residuals. Weights would magnify its rounding."""
         backend, factor = self.backend, self.factored.narrow_factor
-        if factor is None or self.corrections or x.shape[-1] <= _FEW_VECTORS:
+        if factor is None or self.corrections or x.shape[-1] <= FEW_VECTORS:
             return self._times(x)
         matrix, shift, level = factor.problem.matrix, None, None
         if matrix.scale is not None:

@@ -43,7 +43,7 @@ from .moments import Moments, group_moments, solve_moments
 from .norms import lengths, or_one, power_of_two, probe
 from .passes import Block, Sums, per_row, sweep
 from .pencil import Pencil
-from .precision import Policy
+from .precision import FEW_VECTORS, Policy
 from .problem import Columns, Problem
 from .qr import merge_rows, reduce_rows
 from .ranges import BATCH_ELEMENTS, range_sums, range_triangles, similar_sizes
@@ -56,10 +56,10 @@ from .triage import no_answer
 from .windows import window_moments
 
 __all__ = [
-    "BATCH_ELEMENTS", "DOUBTFUL", "HALF_ULPS", "INPUT_ULPS", "METHODS_BY_COST", "WORKING_ULPS",
-    "Answer", "Block", "Columns", "Conflict", "Constraints", "Factor", "Geometry", "Moments",
-    "Pencil", "Policy", "Problem", "Reduced", "Reduction", "Solved", "Solver", "Sums", "Tall",
-    "about_mean", "centre", "centred", "cholesky_qr_of", "constant_spread", "feasible",
+    "BATCH_ELEMENTS", "DOUBTFUL", "FEW_VECTORS", "HALF_ULPS", "INPUT_ULPS", "METHODS_BY_COST",
+    "WORKING_ULPS", "Answer", "Block", "Columns", "Conflict", "Constraints", "Factor", "Geometry",
+    "Moments", "Pencil", "Policy", "Problem", "Reduced", "Reduction", "Solved", "Solver", "Sums",
+    "Tall", "about_mean", "centre", "centred", "cholesky_qr_of", "constant_spread", "feasible",
     "geometry_width", "group_moments", "inspect", "is_array", "lengths", "merge_rows", "no_answer",
     "or_one", "per_row", "power_of_two", "probe", "range_sums", "range_triangles", "rebuild",
     "reduce", "reduce_rows", "similar_sizes", "solve", "solve_again", "solve_constrained",

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 from . import coordinates
 from .factor import Start
 from .host import Test
-from .precision import (
-    Policy,
-)
+from .precision import Policy
 from .problem import Columns, Problem, RightHandSide
 from .qr import Triangle
 from .spectrum import Spectrum

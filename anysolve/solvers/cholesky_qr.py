@@ -1,4 +1,4 @@
-"""A = QR with Q written out, by CholeskyQR: matrix products alone."""
+"""A = QR by CholeskyQR, from matrix products alone: when it serves, and Q written out."""
 
 from operator import add
 from typing import NamedTuple

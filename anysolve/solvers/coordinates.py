@@ -21,8 +21,8 @@ from .problem import Columns, Problem, RightHandSide
 _SAMPLED_ROWS = 256
 #: A sample with under an eighth of its share of the weight has missed the rows that matter.
 _SAMPLE_SHORTFALL = 8
-#: The mean of this many elements takes less time than that test.
-_FEW = 1 << 16
+#: The mean of this many elements takes less time than checking a sample's weight.
+_UNSAMPLED = 1 << 16
 
 
 def weighted_mean(block: Block, values: Array) -> Array:
@@ -43,7 +43,8 @@ def centre(problem: Problem, columns: Columns) -> Columns:
     if not problem.intercept or columns.shift is not None:
         return columns
     backend, stride = problem.backend, -(-problem.rows // _SAMPLED_ROWS)
-    if problem.weights is not None and problem.batch * math.prod(columns.data.shape[1:]) <= _FEW:
+    width = columns.width
+    if problem.weights is not None and problem.batch * problem.rows * width <= _UNSAMPLED:
         stride = 1
     sample = Block(problem, None, slice(0, problem.rows, stride) if stride > 1 else None)
 
@@ -58,7 +59,7 @@ def centre(problem: Problem, columns: Columns) -> Columns:
         return backend.flags(_SAMPLE_SHORTFALL * backend.sum(sample.weights) < expected)[0]
 
     if sample_misleads():
-        total, mass = sweep(problem, sums, scratch=columns.width, batch=problem.distinct(columns))
+        total, mass = sweep(problem, sums, scratch=width, batch=problem.distinct(columns))
         mean = total / mass
     else:
         mean = weighted_mean(sample, sample.unshifted(columns))

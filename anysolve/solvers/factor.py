@@ -10,13 +10,13 @@ from typing import NamedTuple
 from ..backends import Array, DType
 from . import coordinates
 from .norms import or_one, start_for, two_norm
+from .precision import FEW_VECTORS
 from .problem import Problem, RightHandSide
 
 #: Past this many columns, the Frobenius norm overstates the 2-norm enough to cost a needless step.
 _FROBENIUS_COLUMNS = 16
-#: Even slow float64 multiplies this many vectors in the time that it takes to read the matrix, and
-#: does this many multiplications in that of the launches which split both operands.
-_FEW_VECTORS, _WORTH_SPLITTING = 4, 1 << 25
+#: Even slow float64 does this many multiplications in the launches that would split both operands.
+_WORTH_SPLITTING = 1 << 25
 
 
 class Factor(NamedTuple):
@@ -114,7 +114,7 @@ class Factor(NamedTuple):
 
     def _times(self, matrix: Array, x: Array) -> Array:
         backend, working = self.problem.backend, self.problem.dtype
-        if self.dtype == working or x.shape[2] <= _FEW_VECTORS:
+        if self.dtype == working or x.shape[2] <= FEW_VECTORS:
             return matrix @ x
         if backend.splits(self.dtype) and math.prod(matrix.shape) * x.shape[2] <= _WORTH_SPLITTING:
             return matrix @ x

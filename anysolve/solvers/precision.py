@@ -9,11 +9,13 @@ from .problem import Problem
 #: From this many columns, a CPU takes longer over a float64 Gram matrix than over a float32 one
 #: and its float64 refinement, unless there is more than a target for every eight columns.
 _CPU_SINGLE_COLUMNS, _CPU_COLUMNS_A_TARGET = 96, 8
+#: Even slow float64 multiplies this many vectors in the time that it takes to cast the matrix.
+FEW_VECTORS = 8
 #: Under this many columns or multiplications, even slow float64 costs less than a refinement pass.
 _GPU_SINGLE_COLUMNS, _GPU_SINGLE_WORK = 16, 1 << 26
 #: Float64 rows take about three refinement steps from a float32 factor. Those cost less than it
 #: saves from this many columns, and columns for each target: with slow float64, and on a CPU.
-_PRECONDITIONED_COLUMNS = (64, 10), (400, 128)
+_PRECONDITIONED_COLUMNS = (64, 10), (300, 128)
 #: And on a card from this many multiplications, which take as long as those steps' launches.
 _GPU_PRECONDITIONED_WORK = 1 << 30
 #: This many take 7 ms in an RTX 4090's float64, as long as about a thousand launches.

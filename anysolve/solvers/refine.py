@@ -115,7 +115,9 @@ def first(start: Start, policy: Policy) -> Iterate:
     factor, rhs, x = start
     problem, backend = factor.problem, factor.problem.backend
     now = Iterate(x, eps=backend.eps(residual_dtype(factor, policy)))
-    if policy.steps is not None or now.eps > problem.eps:  # a step will follow in any case
+    # Under a dominant ridge the size of x can underflow, and hide that a QR needs its step.
+    unmeasured = factor.gram_error is None and problem.penalty is not None and rhs.targets
+    if policy.steps is not None or now.eps > problem.eps or unmeasured:  # a step will follow
         return now
     # At the solution, ‖b - Ax‖² = ‖b‖² - xᴴAᴴb + xᴴ(c - λx).
     explained, size = backend.inner(x, rhs.normal), backend.norms(factor.lengths * x)

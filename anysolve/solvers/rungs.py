@@ -12,9 +12,7 @@ from .answer import counts
 from .attempt import Attempt
 from .factor import Start
 from .host import Bound, Test, failures
-from .precision import (
-    Policy,
-)
+from .precision import Policy
 from .problem import Problem
 from .qr import qr, triangulate
 from .rank import deficient
@@ -96,7 +94,8 @@ def pinv_from_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     first = cholesky.cholesky(attempt.problem, attempt.rhs)
     found = cholesky_qr.orthogonalise(first.factor, _factor_eps(attempt, policy))
     if found is None:  # the ladder still looks at this factor for bad values
-        return attempt.tried(first, policy, Bound(first.factor.cond, -math.inf))
+        passed_by_none = Bound(first.factor.cond, -math.inf)
+        return attempt.tried(first, policy, passed_by_none)
     start = pinv.by_cholesky_qr(first, found)
     tests = _within_reach(attempt, start, tolerances.REACH)
     return attempt.tried(start, policy, *tests, noise=_householder_noise(attempt))

@@ -156,5 +156,9 @@ def in_range(
         return own if rhs.primal is None else rhs._replace(primal=own)
     if not problem.backend.flags(ordinary(problem, rhs.original.squares, squared=True).failed())[0]:
         return rhs
-    mended = screen_targets(problem, targets)
+    mended = targets
+    if problem.weights is not None and not problem.masked:  # absent rows may hold anything
+        block = Block(problem)
+        mended = targets._replace(data=block.present(block.raw(targets)), members=None)
+    mended = screen_targets(problem, mended)
     return rhs if mended is targets else measure(mended)

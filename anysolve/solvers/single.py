@@ -103,7 +103,7 @@ def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
 
 
 def single_preconditioner(attempt: Attempt, policy: Policy) -> Attempt | None:
-    """The same for float64 rows, as LAPACK's dsposv does: only the factor is in float32."""
+    """The same for float64 rows. Only the factor is in float32, so x keeps all its digits."""
     problem, targets = attempt.problem, attempt.rhs.targets
     if not preconditions_in_single(problem, 0 if targets is None else targets.width, policy):
         return None

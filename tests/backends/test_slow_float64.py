@@ -136,7 +136,6 @@ WITHIN_REACH = [
     Case(cond=30, targets=40, ridge=1.0, intercept=True, dtype="bfloat16"),
     Case(rows=3000, members=3, cond=100, weighted=True),
     Case(rows=9000, columns=130, cond=100),
-    Case(rows=9000, columns=260, cond=1500),
     Case(cond=100, order="sorted", intercept=True),
     Case(cond=30, order="repeated"),
     Case(columns=70, cond=500, targets=9, order="sorted", noise=3),

@@ -13,9 +13,10 @@ METHODS = ["cholesky", "qr", "pinv", "svd"]
 
 @pytest.fixture
 def unrefined(monkeypatch):
-    monkeypatch.setattr(
-        refine, "in_working_precision", lambda factor, rhs, policy, now: (now, None)
-    )
+    def only_estimated(factor, rhs, policy, now):
+        return now._replace(estimate=refine.step(factor, rhs, now).estimate), None
+
+    monkeypatch.setattr(refine, "in_working_precision", only_estimated)
 
 
 @pytest.mark.filterwarnings("ignore::anysolve.AccuracyWarning")  # no step has measured the error
@@ -94,6 +95,40 @@ def test_large_named_methods_see_bad_and_extreme_values(lib, rng, method):
         anysolve.lstsq(lib(duplicated(A[0])), lib(b[0]), method=method)
 
 
+@pytest.mark.parametrize("method", ["auto", *METHODS])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_later_targets_may_hold_anything_in_an_absent_row(lib, rng, method, bad):
+    A, b, w = draw(rng, (400, 20)), draw(rng, (400, 300)), np.r_[0, np.ones(399)]
+    b[0], expected = bad, np.linalg.lstsq(A[1:], b[1:])[0]
+    options = {"weights": lib(w), "method": method}
+    later = anysolve.factorize(lib(A), **options).solve(lib(b[:, 0]))
+    assert relative_error(lib.host(later.x), expected[:, 0]) < 10 * lib.tolerance()
+    if method == "auto":  # which solves many targets a chunk at a time
+        many = anysolve.lstsq(lib(A), lib(np.tile(b, 8)), **options)
+        assert relative_error(lib.host(many.x)[:, -1], expected[:, -1]) < 10 * lib.tolerance()
+
+
+@pytest.mark.parametrize("method", ["auto", *METHODS])
+@pytest.mark.parametrize("rows", [100, 500])
+def test_a_solution_whose_square_underflows(rng, method, rows):
+    A, b = draw(rng, (rows, 24)), draw(rng, rows)
+    x = anysolve.lstsq(A * 2.0**-570, b, ridge=1.0, method=method).x
+    assert relative_error(x * 2.0**570, A.T @ b) < 1e-14
+
+
+@pytest.mark.parametrize("kind", ["κ 100", "κ 1e5", "dependent", "complex", "huge"])
+def test_a_float32_factor_costs_float64_rows_no_digit(rng, kind):
+    A = draw(rng, (7200, 300)) @ exactly(rng, 300, 300, 1e5 if kind == "κ 1e5" else 100)
+    if kind == "dependent":
+        A[:, 0] = A[:, 1]
+    A = A * {"complex": 1 + 2j, "huge": 1e30}.get(kind, 1)
+    b = A @ draw(rng, 300) + 0.01 * abs(A).mean() * draw(rng, 7200)
+    found, exact = anysolve.lstsq(A, b), anysolve.lstsq(A, b, precise=True)
+    assert found.rank == exact.rank
+    assert relative_error(found.x, exact.x) < min(3 * found.error, 1e-13)
+    assert relative_error(exact.x, np.linalg.lstsq(A, b)[0]) < 1e-8
+
+
 def duplicated(A):
     return np.c_[A, A[:, 0]]
 
@@ -106,7 +141,7 @@ def exactly(rng, m, n, cond):
 RUNGS = {
     "elimination": lambda rng: (exactly(rng, 200, 200, 100), {}),
     "single_gram": lambda rng: (exactly(rng, 400, 100, 3).astype(np.float32), {}),
-    "single_preconditioner": lambda rng: (rng.standard_normal((9600, 400)), {}),
+    "single_preconditioner": lambda rng: (rng.standard_normal((7200, 300)), {}),
     "gram": lambda rng: (exactly(rng, 40, 4, 100), {}),
     "second_gram": lambda rng: (exactly(rng, 40, 4, 1e6), {}),
     "null_space": lambda rng: (duplicated(exactly(rng, 40, 4, 10)), {}),
