@@ -60,8 +60,8 @@ def inspect(backend: Backend, value: Value) -> tuple[Backend, Value]:
 
     collect(value)
     sizes = [math.prod(x.shape) for x in arrays.values()]
-    if sum(sizes) > _MOST_COPIED:
-        return backend, value
+    if not arrays or sum(sizes) > _MOST_COPIED:
+        return backend if arrays else NUMPY, value
     flat, copies, start = backend.to_numpy(backend.flatten(list(arrays.values()))), {}, 0
     for (key, x), size in zip(arrays.items(), sizes, strict=True):
         copies[key] = NUMPY.scalar(flat[start : start + size].reshape(tuple(x.shape)))

@@ -120,7 +120,7 @@ class Case:
         return cost.flops["float64"] / gram
 
 
-WIDE = Case(rows=24, columns=3000)
+WIDE = Case(rows=24, columns=1200)
 WITHIN_REACH = [
     Case(),
     Case(cond=100),

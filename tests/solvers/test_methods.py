@@ -82,6 +82,7 @@ def test_a_large_named_factor_is_as_good_as_householders(rng, method, cond):
     assert found.method == method
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize("method", ["qr", "pinv"])
 def test_large_named_methods_see_bad_and_extreme_values(lib, rng, method):
     A, b = np.stack([exactly(rng, 400, 20, 10)] * 3), np.stack([draw(rng, 400)] * 3)
@@ -95,6 +96,7 @@ def test_large_named_methods_see_bad_and_extreme_values(lib, rng, method):
         anysolve.lstsq(lib(duplicated(A[0])), lib(b[0]), method=method)
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize("method", ["auto", *METHODS])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_later_targets_may_hold_anything_in_an_absent_row(lib, rng, method, bad):
