@@ -31,8 +31,8 @@ def cholesky(
 
 
 def rounded_cholesky(problem: Problem, rhs: RightHandSide, dtype: DType) -> Start:
-    """The same from products that round their operands to TF32, at a third of the cost of split
-    ones. G is then the Gram matrix of slightly different rows, which is still a preconditioner."""
+    """`cholesky` from products that round their operands to TF32, which are not split. G is then
+    the Gram matrix of slightly different rows, which is still a preconditioner."""
     rounding = problem._replace(backend=problem.backend.unsplit)
     gram, rhs = normal_equations(rounding, rhs, dtype, dtype)
     factor = factor_gram(problem, gram, dtype, dtype)._replace(rounded_rows=tolerances.TF32)
@@ -40,7 +40,7 @@ def rounded_cholesky(problem: Problem, rhs: RightHandSide, dtype: DType) -> Star
 
 
 def mixed_cholesky(problem: Problem, rhs: RightHandSide, single: DType) -> Start:
-    """The same for rows finer than `single`, which only G and its factor are rounded to."""
+    """`cholesky` for rows finer than `single`, which only G and its factor are rounded to."""
     gram, rhs = normal_equations(problem, rhs, single, problem.dtype)
     factor = factor_gram(problem, gram, single, single)
     factor = factor._replace(dtype=problem.dtype, rounded_rows=problem.backend.eps(single) / 2)

@@ -104,11 +104,12 @@ def _judge(attempt: Attempt, now: Iterate, policy: Policy, ranges: Sequence[Test
     host, (ranges, tests, preconditions, estimate) = inspect(problem.backend, asked)
 
     if estimate is None:  # the first solution is sure to need a step
-        inexact, *needs = (host.full((1, 1, 1), each, host.xp.bool) for each in (1, 1, 0))
+        inexact = host.full((1, 1, 1), True, host.xp.bool)
+        needs = inexact, ~inexact
     else:
         goal = goals(problem, policy, now.eps)
         inexact = ~(estimate.iteration * estimate.inverse_norm < goal.iteration * estimate.size)
-        needs = list(estimate.needs(goal))
+        needs = estimate.needs(goal)
     failed = failures(host, tests) if tests else host.xp.zeros_like(inexact)
     some_fail, some_pass, step, digits, some_inexact, *out_of_range = host.flags(
         failed, ~failed, *needs, inexact, *[test.failed() for test in ranges]

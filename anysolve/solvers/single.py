@@ -3,7 +3,7 @@
 from ..backends import SINGLE, Array, is_double
 from . import cholesky, tolerances
 from .attempt import Attempt
-from .factor import Factor, Start
+from .factor import Factor
 from .host import Bound, Test
 from .norms import tiniest, two_norm
 from .passes import Block
@@ -40,12 +40,10 @@ def _unbiased(problem: Problem, inverse_norm: Array, limit: float) -> Test:
     return cholesky.Contracts(tolerances.gram_bias(SINGLE, run), inverse_norm, limit)
 
 
-def _tests(start: Start, limit: float) -> tuple[Test, ...]:
-    """Two of the factor, and then those of the range."""
-    factor = start.factor
+def _resolves(factor: Factor, limit: float) -> tuple[Test, ...]:
+    """That float32's rounding hides no small eigenvalue, and that refinement will be quick."""
     unbiased = _unbiased(factor.problem, factor.inverse_norm, limit)
-    contracts = cholesky.contracts(factor, tolerances.SINGLE_CONTRACTION)
-    return unbiased, contracts, *in_single_range(factor, start.rhs)
+    return unbiased, cholesky.contracts(factor, tolerances.SINGLE_CONTRACTION)
 
 
 def _sample_refuses(problem: Problem, limit: float) -> bool:
@@ -93,21 +91,23 @@ def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     if policy.accurate_factor and _sample_refuses(problem, limit):
         return None
     start = cholesky.cholesky(problem, attempt.rhs, single, bulk_dtype(problem, policy))
-    tests = _tests(start, limit)
+    in_range = in_single_range(start.factor, start.rhs)
+    tests = *_resolves(start.factor, limit), *in_range
     if start.factor.dtype != single:  # a float64 Gram matrix is the cheapest remedy
         return attempt.tried(start, policy, *tests)
     # Here it is so dear that CholeskyQR2, which is tested afterwards, is worth a poor chance.
-    preconditions = cholesky.within_single_reach(start.factor), *tests[2:]
+    preconditions = cholesky.within_single_reach(start.factor), *in_range
     reusable = start.factor if saves_a_large_gram(problem) else None
     return attempt.tried(start, policy, *tests, preconditions=preconditions, gram_factor=reusable)
 
 
 def single_preconditioner(attempt: Attempt, policy: Policy) -> Attempt | None:
-    """The same for float64 rows. Only the factor is in float32, so x keeps all its digits."""
+    """A float32 factor of finer rows. Residuals stay in float64, so x keeps all its digits."""
     problem, targets = attempt.problem, attempt.rhs.targets
     if not preconditions_in_single(problem, 0 if targets is None else targets.width, policy):
         return None
     if _sample_refuses(problem, tolerances.RANK_MARGIN):
         return None
     start = cholesky.mixed_cholesky(problem, attempt.rhs, single_dtype(problem))
-    return attempt.tried(start, policy, *_tests(start, tolerances.RANK_MARGIN))
+    in_range = in_single_range(start.factor, start.rhs)
+    return attempt.tried(start, policy, *_resolves(start.factor, tolerances.RANK_MARGIN), *in_range)

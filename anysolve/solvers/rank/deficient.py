@@ -74,7 +74,8 @@ def from_gram(
     """Guess the null space from the eigenvectors of the Gram matrix, and test it on the rows.
 
     Exact dependence among otherwise well-conditioned columns is the usual kind, and needs no QR.
-    None if no member's spectrum has such a gap.
+    None if no member's spectrum has such a gap. From a float32 Gram matrix, only a few null
+    directions are sought.
     """
     problem = rank_rule.with_exact_columns(failed.problem)
     backend, xp, n = problem.backend, problem.backend.xp, problem.columns
@@ -123,8 +124,8 @@ def from_gram(
     nulls = NullVectors.of(factor, pivots, gram, n - least)
     refuted = ~plausible | (doubts & kept[:, :1, :])  # a rank of zero leaves nothing to doubt
     tests = Bound(backend.cast(refuted, problem.real_dtype), 0.0), nulls.are_null()
-    rough = policy.accurate_factor and not narrow
-    if rough and backend.flags(cholesky.serves_covariance(factor).failed())[0]:
+    may_need_qr2 = policy.accurate_factor and not narrow  # a float32 factor has had it
+    if may_need_qr2 and backend.flags(cholesky.serves_covariance(factor).failed())[0]:
         better, worked = cholesky.cholesky_qr2(factor)
         inverse = xp.where(worked.failed(), factor.inverse, better.inverse)
         factor = better._replace(inverse=inverse)
