@@ -45,8 +45,12 @@ _LONG_RUN, _SHORT_RUN = 4096, 256
 _GRADIENT_RUN = 32
 #: A batch takes a launch for each run or for each member, and this many cost little.
 _FEW_LAUNCHES = 16
+#: cuBLAS's fastest kernels need rows of a multiple of 16 bytes. Narrower products are bound by
+#: memory, and gain nothing.
+_ALIGNMENT, _ALIGNED_FROM = 4, 96
 #: From this many columns, half a Gram matrix is still a product large enough to fill a GPU.
-_HALVED_GRAM = 512
+#: From this many multiplications, the quarter that is saved outweighs the further launches.
+HALVED_GRAM, _HALVED_WORK = 512, 1 << 32
 
 
 @lru_cache(64)
@@ -176,7 +180,8 @@ class Backend:
                 _FEWEST_BLOCK_ROWS,
             )
         kind, bits = self.describe(dtype)
-        partial_sums = columns * max(columns, scratch / 3) / self.run_length(columns, dtype)
+        at_once = columns / 4 if columns >= HALVED_GRAM else columns  # `gram` goes by quarters
+        partial_sums = columns * max(at_once, scratch / 3) / self.run_length(columns, dtype)
         row_bytes = (scratch + partial_sums + 2) * bits * (1 + (kind == "complex")) / 8
         # The sum so far, the block's own and their total are held at once, in working precision.
         sums = min(3 * 8 * columns * scratch, _BLOCK_BYTES / 4)
@@ -197,16 +202,25 @@ class Backend:
 
     def load(self, rows: Array, dtype: DType, shift: Array = None, ones: bool = False) -> Array:
         """A block in `dtype`, less `shift`, behind a column of ones. May be a view of `rows`."""
-        return self.cast(rows, dtype) if shift is None else self.join([(rows, shift)], dtype, ones)
+        if shift is None:
+            return self.cast(rows, dtype)
+        return self._side_by_side([(rows, shift)], dtype, ones, 1)
 
     def join(self, parts: Sequence[tuple[Array, Array]], dtype: DType, ones: bool) -> Array:
         """`load` for several (rows, shift) side by side, with one copy where the library allows.
 
-        A subclass may add columns of zeros, if its products are then faster.
+        Columns of zeros may follow, if products are then faster.
         """
+        wide = self.accelerated and parts[0][0].shape[2] >= _ALIGNED_FROM
+        return self._side_by_side(parts, dtype, ones, _ALIGNMENT if wide else 1)
+
+    def _side_by_side(
+        self, parts: Sequence[tuple[Array, Array]], dtype: DType, ones: bool, multiple: int
+    ) -> Array:
         members = max(x.shape[0] for part in parts for x in part if x is not None)
         height, edge = parts[0][0].shape[1], int(ones)
-        block = self.empty((members, height, edge + sum(x.shape[2] for x, _ in parts)), dtype)
+        width = edge + sum(x.shape[2] for x, _ in parts)
+        block = self.empty((members, height, width + -width % multiple), dtype)
         for rows, shift in parts:
             place = ALL, ALL, slice(edge, edge := edge + rows.shape[2])
             shift = 0.0 if shift is None else shift
@@ -215,6 +229,8 @@ class Backend:
             else:
                 rows = self.xp.broadcast_to(rows, (members, *rows.shape[1:]))
                 self.subtract_into(rows, shift, out=block[place])
+        if width % multiple:
+            block = self.assign(block, (ALL, ALL, slice(width, None)), 0)
         return self.assign(block, (ALL, ALL, 0), 1) if ones else block
 
     def share(
@@ -250,6 +266,13 @@ class Backend:
         safe = a.dtype if is_double(self.eps(a.dtype)) else self.safe_dtype(a.dtype)
         return self.cast(self.product(self.cast(a, safe), self.cast(b, safe)), a.dtype)
 
+    def affine(self, a: Array, x: Array, offset: Array) -> Array:
+        """`matmul`, with a (B, 1, k) offset added to each row unless it is None."""
+        product = self.matmul(a, x)
+        if offset is not None:
+            product += offset
+        return product
+
     def times_upper(self, a: Array, U: Array) -> Array:
         """a @ U for an upper triangular U, whose zeros may be skipped."""
         return self.matmul(a, U)
@@ -263,7 +286,8 @@ class Backend:
         """The same device, with its products as the settings round them."""
         return self
 
-    def operand(self, rows: Array) -> Operand:
+    def operand(self, rows: Array, *, from_half: bool = False) -> Operand:
+        """`from_half` says that half precision holds these values exactly."""
         return Operand(self, rows)
 
     def product(self, a: Array, b: Array) -> Array:
@@ -279,12 +303,17 @@ class Backend:
         return min(max(1 << (16 * columns - 1).bit_length(), _SHORT_RUN), _LONG_RUN)
 
     def cross(self, a: Array, b: Array, run: int | None = None) -> Array:
-        """aᴴb, summed over the rows in runs."""
+        """aᴴb."""
+        sums = self.cross_sums(a, b, run)
+        return self.cast(sums, a.dtype) if self.accelerated else sums
+
+    def cross_sums(self, a: Array, b: Array, run: int | None = None) -> Array:
+        """aᴴb, summed over the rows in runs. An accelerator adds short ones in double precision."""
         # A long, skinny product fills few of a GPU's cores. It also piles up rounding, as does a
         # CPU's matrix-vector product, which on sorted rows errs the same way at every step.
         rows, skinny, members = a.shape[1], b.shape[2] <= 4, max(a.shape[0], b.shape[0])
         if run is None and self.accelerated:
-            run = self._cross_run(a.shape[2], b.shape[2], a.dtype)
+            run = self.cross_run(a.shape[2], b.shape[2], a.dtype)
         elif run is None:
             run = 128 if skinny else rows
         if rows < (2 if self.accelerated and not skinny else 4) * run:
@@ -302,15 +331,15 @@ class Backend:
         products = self.matmul(self.adjoint(a_runs), a_runs if b is a else in_runs(b))
         if self.accelerated and run <= 2 * _GRADIENT_RUN:  # on sorted rows, large sums cancel
             wide = self.floating(double=True, complex_=self.is_complex(a.dtype))
-            product = self.cast(xp.sum(products, axis=0, keepdims=True, dtype=wide), a.dtype)
+            product = xp.sum(products, axis=0, keepdims=True, dtype=wide)
         else:
             product = self.sum_runs(products)
         if count * run == rows:
             return product
         return product + self.matmul(self.adjoint(a[:, count * run :, :]), b[:, count * run :, :])
 
-    def _cross_run(self, p: int, q: int, dtype: DType) -> int:
-        """On an accelerator, for a p × q result."""
+    def cross_run(self, p: int, q: int, dtype: DType) -> int:
+        """The run of `cross` on an accelerator, for a p × q result."""
         longest = self.run_length(max(p, q), dtype)
         if is_double(self.eps(dtype)):
             return _SHORT_RUN if q <= 4 else longest
@@ -342,7 +371,7 @@ class Backend:
     def gram(self, a: Array) -> Array:
         xp, n = self.xp, a.shape[2]
         run = self.run_length(n, a.dtype) if self.accelerated else None
-        if not self.accelerated or n < _HALVED_GRAM or a.shape[1] < _LONG_RUN:
+        if not self.accelerated or n < HALVED_GRAM or a.shape[1] * n * n < _HALVED_WORK:
             return self.cross(a, a, run)
         left, right = a[:, :, : n // 128 * 64], a[:, :, n // 128 * 64 :]  # aligned for cuBLAS
         corner = self.cross(left, right, run)
@@ -377,6 +406,10 @@ class Backend:
     def where(self, condition: Array, x: Array, otherwise: float) -> Array:
         return self.xp.where(condition, x, otherwise)
 
+    def overwrite(self, x: Array, condition: Array, value: float) -> Array:
+        """A temporary x, with the value where the condition holds. Use the array returned."""
+        return self.where(~condition, x, value)
+
     def or_one(self, x: Array) -> Array:
         """x, with 1 in place of what is zero or negative: a safe divisor for lengths."""
         return self.xp.where(x <= 0, 1.0, x)
@@ -388,6 +421,10 @@ class Backend:
     def norms(self, x: Array) -> Array:
         """The length of each column, as a scalar."""
         return self.inner(x, x) ** 0.5
+
+    def row_norms(self, x: Array) -> Array:
+        """(B, n, 1): the length of each row."""
+        return self.xp.sqrt(self.squares(x, -1))
 
     def frobenius(self, x: Array) -> Array:
         """The Frobenius norm of each member, as a scalar."""

@@ -10,15 +10,20 @@ import torch
 from . import backend_of, threads
 from .base import FAST_FLOAT64, Array, Backend, DType
 from .numpy_backend import NUMPY
-from .operands import Operand, SplitOperand
+from .operands import Operand
 from .operation import Operation, UntraceableError
 from .torch_autograd import Differentiable, is_watched
 from .torch_operators import Node, is_traced, register
+from .torch_split import SplitOperand
 
 #: The first compute capability that has TF32.
 _FIRST_TF32 = 8, 0
 #: From this many elements, saving the temporary of x·x outweighs taking a root and squaring it.
 _LARGE = 1 << 16
+#: Up to this many terms, a dot product takes no longer than its launch even on one processor.
+_SHORT_DOT = 1 << 13
+#: From this order, a factor's temporaries take enough memory to be worth overwriting.
+_LARGE_ORDER = 1024
 #: CUDA factors a batch of matrices at once only if they have no more rows than this.
 _BATCHED_QR_ROWS = 256
 #: From this many members a column, the portable QR's launches are fewer than cuSOLVER's calls.
@@ -109,13 +114,19 @@ class TorchBackend(Backend):
     def unsplit(self) -> Backend:
         return _Rounding(self.xp, self.device)
 
-    def operand(self, rows: Array) -> Operand:
+    def operand(self, rows: Array, *, from_half: bool = False) -> Operand:
         if not self.splits(rows.dtype):
             return Operand(self, rows)
-        return SplitOperand(self.unsplit, rows)
+        return SplitOperand(self.unsplit, rows, from_half=from_half)
 
     def matmul(self, a: Array, b: Array) -> Array:
         return self.operand(a).times(b) if self.splits(a.dtype) else super().matmul(a, b)
+
+    def affine(self, a: Array, x: Array, offset: Array) -> Array:
+        alone = offset is not None and a.ndim == 3 and len(a) == len(x) == len(offset) == 1
+        if not (alone and (self.rounds or self.single_products_are_exact())):
+            return super().affine(a, x, offset)
+        return torch.addmm(offset[0, 0], a[0], x[0])[None]  # cuBLAS adds a vector as it writes
 
     def sum(self, x: Array) -> Array:
         return x.sum(-2, keepdim=True)
@@ -128,11 +139,24 @@ class TorchBackend(Backend):
     def norms(self, x: Array) -> Array:
         return torch.linalg.vector_norm(x, dim=-2, keepdim=True)
 
+    def row_norms(self, x: Array) -> Array:
+        return torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+
     def frobenius(self, x: Array) -> Array:
         return torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)
 
     def where(self, condition: Array, x: Array, otherwise: float) -> Array:
         return torch.where(condition, x, otherwise)
+
+    def overwrite(self, x: Array, condition: Array, value: float) -> Array:
+        fits = torch.broadcast_shapes(x.shape, condition.shape) == x.shape and x.is_contiguous()
+        return x.masked_fill_(condition, value) if fits else x.masked_fill(condition, value)
+
+    def inner(self, a: Array, b: Array) -> Array:
+        vectors = a.ndim == b.ndim == 3 and a.shape[2] == b.shape[2] == 1
+        if vectors and a.dtype == b.dtype == torch.float64 and a.numel() <= _SHORT_DOT:
+            return a.mT @ b  # one launch, where a product and a sum take two
+        return super().inner(a, b)
 
     def or_one(self, x: Array) -> Array:
         return torch.threshold(x, 0, 1)  # one launch, where a comparison and a choice take three
@@ -163,6 +187,14 @@ class TorchBackend(Backend):
     def cholesky(self, S: Array) -> Array:
         L, failed = torch.linalg.cholesky_ex(S)
         return L.masked_fill((failed != 0)[:, None, None], torch.nan)  # a bad L can be finite
+
+    def inverse_cholesky(self, S: Array) -> Array:
+        if len(S) > 1 or S.shape[2] < _LARGE_ORDER or is_watched((S,), traced=False):
+            return super().inverse_cholesky(S)
+        L, failed = torch.linalg.cholesky_ex(S)
+        L.masked_fill_((failed != 0)[:, None, None], torch.nan)
+        Z = self.eye(S.shape[2], S.dtype)[None]
+        return torch.linalg.solve_triangular(L.mH, Z, upper=True, out=Z)
 
     def solve_triangular(self, T: Array, b: Array, *, lower: bool) -> Array:
         return torch.linalg.solve_triangular(T, b, upper=not lower)
@@ -239,12 +271,6 @@ class _Rounding(TorchBackend):
 
     def splits(self, dtype: DType) -> bool:
         return False
-
-    def add_product(self, total: Array, a: Array, b: Array) -> Array:
-        """total += a @ b, without the temporary."""
-        if total.ndim != 3:
-            return total.add_(a @ b)
-        return total.baddbmm_(a.expand(len(total), -1, -1), b.expand(len(total), -1, -1))
 
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b

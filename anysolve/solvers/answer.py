@@ -81,7 +81,7 @@ def null_rss(problem: Problem, rhs: RightHandSide, mass: Array) -> Array:
     about_shift, along_ones = backend.scalar(rhs.squares), rhs.moments[:, :1, :]
     about_mean = about_shift - backend.inner(along_ones, along_ones) / backend.scalar(mass)
     is_rounding = about_mean <= tolerances.constant_spread(problem.eps) * about_shift
-    return backend.batched(backend.where(~is_rounding, about_mean, 0.0))
+    return backend.batched(backend.overwrite(about_mean, is_rounding, 0.0))
 
 
 def to_caller(problem: Problem, rhs: RightHandSide, working: Answer) -> Answer:

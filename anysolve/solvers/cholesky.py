@@ -6,7 +6,7 @@ from ..backends import Array, Backend, DType
 from . import tolerances
 from .factor import Factor, Start
 from .host import Bound, Test
-from .norms import root_norm, start_for, two_norm
+from .norms import root_norm, start_for, two_norms
 from .problem import Problem, RightHandSide
 from .sums import normal_equations, preconditioned_gram
 
@@ -50,11 +50,12 @@ def mixed_cholesky(problem: Problem, rhs: RightHandSide, single: DType) -> Start
 def factor_gram(problem: Problem, gram: Array, gram_dtype: DType, dtype: DType) -> Factor:
     """R⁻¹. Scaling the columns first would change no rounding error of Cholesky's."""
     backend, penalised = problem.backend, with_ridge(problem, gram)
-    inverse = backend.inverse_cholesky(backend.cast(penalised, dtype))
-
-    lengths = backend.xp.sqrt(backend.diagonal(penalised))
-    start = start_for(backend, penalised)
+    lengths, start = backend.xp.sqrt(backend.diagonal(penalised)), start_for(backend, penalised)
     sigma_max = root_norm(backend, penalised, lengths, start)
+
+    penalised = backend.cast(penalised, dtype)  # each of these may be as large as A
+    inverse = backend.inverse_cholesky(penalised)
+    del penalised
     run = backend.run_length(problem.columns, gram_dtype)
     error = sigma_max * tolerances.gram_rounding(backend.eps(gram_dtype), run)
     parts = inverse, backend.diagonal(gram), sigma_max
@@ -92,10 +93,10 @@ def cholesky_qr2(first: Factor) -> tuple[Factor, Test]:
     second = inverse_cholesky(backend, backend.cast(gram, first.dtype), first.keep)
     start, second = start_for(backend, gram), backend.cast(second, problem.dtype)
     inverse = backend.cast(first.colour(second), first.dtype)
-    cond = two_norm(backend, gram, start) * two_norm(backend, second, start) ** 2
+    largest, inverse_norm = two_norms(backend, start, (gram, None), (second, None))
     parts = inverse, first.squares, first.sigma_max
     factor = Factor.of(problem, "qr", *parts, keep=first.keep, start=start)
-    return factor, Bound(cond, tolerances.NEARLY_ORTHONORMAL)
+    return factor, Bound(largest * inverse_norm**2, tolerances.NEARLY_ORTHONORMAL)
 
 
 class Contracts(NamedTuple):

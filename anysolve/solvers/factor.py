@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..backends import Array, DType
 from . import coordinates
-from .norms import or_one, start_for, two_norm
+from .norms import or_one, start_for, two_norm, two_norms
 from .precision import FEW_VECTORS
 from .problem import Problem, RightHandSide
 
@@ -69,25 +69,29 @@ class Factor(NamedTuple):
         inverse = backend.cast(inverse, problem.dtype)
         inverse = inverse if keep is None else xp.where(keep & keep.mT, inverse, 0.0)
         lengths = column_lengths(problem, squares) if lengths is None else lengths
-        scaled = lengths * inverse
-        start = start_for(backend, scaled) if start is None else start
-        uncentred_norm = inverse_norm = two_norm(backend, scaled, start)
+        start = start_for(backend, inverse) if start is None else start
         unshifted, largest = coordinates.unshifted(problem, inverse), sigma_max
         if problem.intercept:  # the constants that were taken out add a term of rank one
             constants = coordinates.offset_lengths(problem, lengths)
             uncentred = xp.hypot(lengths, constants)
-            uncentred_norm = two_norm(backend, uncentred * unshifted, start)
+            inverse_norm, uncentred_norm = two_norms(
+                backend, start, (inverse, lengths), (unshifted, uncentred)
+            )
             cosines = constants / (uncentred if keep is None else or_one(backend, uncentred))
             largest = xp.hypot(sigma_max, backend.frobenius(cosines))
+        else:
+            uncentred_norm = inverse_norm = two_norm(backend, inverse, start, lengths)
         share = None
         if problem.penalty is not None and problem.matrix.width:
             shares = xp.sqrt(squares) / (lengths if keep is None else or_one(backend, lengths))
             share = backend.scalar(xp.max(shares[:, problem.intercept :, :], axis=1, keepdims=True))
         sensitivity = None  # a dual's is found from its wide problem
-        if not problem.is_dual:
+        if not problem.is_dual and (problem.intercept or problem.columns <= _FROBENIUS_COLUMNS):
             sensitivity = backend.frobenius(coordinates.relative(problem, unshifted))
-            if problem.columns > _FROBENIUS_COLUMNS and unshifted is inverse:
-                sensitivity = sensitivity * (inverse_norm / backend.frobenius(scaled))
+        elif not problem.is_dual:  # Z's 2-norm is taken to be the same share of it as DZ's
+            rows = backend.row_norms(inverse)
+            sensitivity = backend.frobenius(coordinates.relative(problem, rows))
+            sensitivity = sensitivity * (inverse_norm / backend.frobenius(lengths * rows))
         norms = sigma_max, inverse_norm, largest * uncentred_norm, uncentred_norm, sensitivity
         return cls(problem, method, inverse, dtype, squares, lengths, *norms, share, *gram, keep)
 

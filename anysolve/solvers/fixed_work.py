@@ -24,14 +24,14 @@ def without_asking(given: Problem, targets: Columns | None, policy: Policy) -> S
     answer = attempt.solver.finish(attempt.rhs, refine.first(attempt.start, policy), policy)
     # Half the digits of the result, where a step that converges leaves nearly all.
     tests = *attempt.tests, *_unscreened_tests(attempt)
-    vouched = ~failures(backend, tests) & (answer.error <= policy.rounding**0.5)
+    doubted = failures(backend, tests) | ~(answer.error <= policy.rounding**0.5)
     if targets is not None and _can_leave_range(given, targets):
         # Squares of zero are those of zeros, unless they have underflowed.
         nonzero = backend.xp.any(Block(given).unshifted(targets) != 0, axis=1, keepdims=True)
         extreme = ordinary(given, attempt.rhs.original.squares, squared=True).failed()
-        vouched = vouched & ~(extreme & nonzero)
+        doubted = doubted | (extreme & nonzero)
     x, error, rss = (
-        backend.where(vouched, value, math.nan) for value in (answer.x, answer.error, answer.rss)
+        backend.overwrite(each, doubted, math.nan) for each in (answer.x, answer.error, answer.rss)
     )
     return Solved(attempt.solver, answer._replace(x=x, error=error, rss=rss), settled=True)
 

@@ -3,9 +3,12 @@
 from functools import cache
 
 from ..backends import Array, Backend, DType
+from .batching import spread
 
 #: Up to this many columns, forming MᴴM costs less than the calls of a power iteration.
 _FEW_COLUMNS = 64
+#: From this many, a scaled copy of the matrix costs more than the calls that scale the vectors.
+_MANY_COLUMNS = 1024
 
 
 @cache
@@ -60,15 +63,38 @@ def start_for(backend: Backend, M: Array) -> Array:
     return None if M.shape[2] <= _FEW_COLUMNS else probe(backend, M.shape[2], M.dtype)
 
 
-def two_norm(backend: Backend, M: Array, start: Array = None) -> Array:
-    """A lower estimate of ‖M‖₂, as a scalar. It is within a factor of about 2."""
+def two_norm(backend: Backend, M: Array, start: Array = None, scales: Array = None) -> Array:
+    """A lower estimate of ‖M‖₂, as a scalar. It is within a factor of about 2.
+
+    The rows of M count as multiplied by the (B, n, 1) `scales`.
+    """
+    if scales is not None and M.shape[2] < _MANY_COLUMNS:
+        M, scales = scales * M, None
     if M.shape[2] <= _FEW_COLUMNS:  # Σσ⁴ / Σσ², a mean of σ² that leans to the largest
         return backend.frobenius(backend.adjoint(M) @ M) / backend.frobenius(M)
-    image = M @ (start_for(backend, M) if start is None else start)
+
+    def scaled(x: Array) -> Array:
+        return x if scales is None else scales * x
+
+    image = scaled(M @ (start_for(backend, M) if start is None else start))
     if not backend.has_float64:  # the next two products would overflow
         image = image / backend.frobenius(image)
-    back = backend.adjoint(M) @ image
-    return backend.frobenius(M @ back) / backend.frobenius(back)
+    back = backend.adjoint(M) @ scaled(image)
+    return backend.frobenius(scaled(M @ back)) / backend.frobenius(back)
+
+
+def two_norms(
+    backend: Backend, start: Array, first: tuple[Array, Array], second: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """`two_norm` of two (M, scales). A card takes both in one batch, unless they are large."""
+    count = max(x.shape[0] for x in (*first, *second) if x is not None)
+    if not backend.accelerated or count * first[0].shape[2] ** 2 >= _MANY_COLUMNS**2:
+        return two_norm(backend, first[0], start, first[1]), two_norm(
+            backend, second[0], start, second[1]
+        )
+    pair = [spread(backend, M if D is None else D * M, count) for M, D in (first, second)]
+    both = two_norm(backend, backend.xp.concat(pair, axis=0), start)
+    return both[:count, ...], both[count:, ...]
 
 
 def root_norm(backend: Backend, S: Array, lengths: Array, start: Array = None) -> Array:

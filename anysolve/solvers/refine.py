@@ -146,7 +146,7 @@ def step(factor: Factor, rhs: RightHandSide, now: Iterate, *, estimate: bool = T
     if factor.gram_error is None:  # past its reach, a step could only spoil Householder's solution
         beyond = factor.inverse_norm * problem.eps >= tolerances.REACH
         untaken = backend.where(beyond, backend.norms(whitened), 0.0)
-        whitened = backend.where(~beyond, whitened, 0.0)
+        whitened = backend.overwrite(whitened, beyond, 0.0)
     change = factor.colour(whitened)
     high, low = (x + change, None) if now.low is None else exact.add((x, now.low), (change, 0.0))
     moved = Iterate(high, low, now.eps)

@@ -10,19 +10,20 @@ is not magnified by κ². Cholesky's S = LLᴴ then gives R = LᴴZ⁻¹ and Q�
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from ..backends import ALL, SINGLE, Array, Backend, DType
-from ..backends.operands import Operand
 from . import cholesky
 from .batching import stack
+from .coordinates import SmallShift, unshifted
 from .host import Bound, Test, failures, inspect
 from .norms import or_one, tiniest, two_norm
 from .passes import Block, Sums, sweep
-from .precision import Policy, single_dtype, tries_single
+from .precision import Policy, copy_is_dear, single_dtype, tries_single
 from .problem import Columns, Problem, RightHandSide
 from .reduced import MERGE_ULPS, Reduced, mass_of
-from .sums import gradient, normal_equations
+from .sums import COLUMNS_A_TARGET, gradient, joint_gram, normal_equations, parts_of_joint_gram
 from .tolerances import SINGLE_REACH
 
 #: Z is renewed once S's diagonal has grown by the first factor. A chunk that takes it past the
@@ -36,9 +37,6 @@ _REACH_POWER = -0.6
 _LEAST_RESIDUAL = 300 * SINGLE
 #: A weight this many times the geometric mean may hide what the other rows say of the rank.
 _STIFF_WEIGHT = 1e3
-#: With this many columns for each target, the products of r with itself cost less than reading
-#: the rows twice more.
-_COLUMNS_A_TARGET = 8
 #: The backward error of a sum, in eps of its products.
 _SUM_ULPS = 8
 
@@ -73,6 +71,8 @@ class Running(NamedTuple):
     rows: int
     #: Some rows had weights, and are coarser than the working precision.
     weighted: bool
+    #: Where the shift is small: Z and x for rows that are not shifted at all.
+    at_origin: tuple[Array, ...] = ()
 
     def triangle(self, backend: Backend) -> Reduced:
         """Its `unweighted` lacks the rows that were added."""
@@ -103,16 +103,26 @@ class Running(NamedTuple):
 
 
 class _Figures(NamedTuple):
-    """What decides the route for a factor: its 1/σₙ and D, ‖Dx‖, and the residual sum."""
+    """What decides the route for a factor: its 1/σₙ and D, ‖Dx‖, the residual sum and the shift."""
 
     inverse_norm: Array
     lengths: Array
     size: Array
     rss: Array
+    shift: Array
 
     @classmethod
-    def of(cls, backend: Backend, inverse: Array, D: Array, x: Array, rss: Array) -> "_Figures":
-        return cls(two_norm(backend, D * inverse), D, backend.norms(D * x), rss)
+    def of(cls, backend: Backend, inverse: Array, D: Array, x: Array, *given: Array) -> "_Figures":
+        return cls(two_norm(backend, inverse, scales=D), D, backend.norms(D * x), *given)
+
+    def at_origin(self, near: Backend, problem: Problem, *right: Array) -> tuple[Array, ...]:
+        """`Running.at_origin`, for a problem that has this shift."""
+        backend, narrow = problem.backend, right[-1].dtype != problem.dtype
+        small = SmallShift(self.shift, self.lengths**2)
+        if not (narrow and copy_is_dear(problem) and _hold(near, small)):
+            return ()
+        wide = (unshifted(problem, backend.cast(each, problem.dtype)) for each in right)
+        return tuple(backend.cast(each, right[-1].dtype) for each in wide)
 
     def tests(self, problem: Problem, route: Route, *, weighted: bool) -> list[Test]:
         reach = problem.eps**_REACH_POWER if route.exact and not weighted else SINGLE_REACH
@@ -153,46 +163,50 @@ def _hold(near: Backend, *tests: Test) -> bool:
     return not near.flags(failures(near, tests))[0]
 
 
+def _with_shift(problem: Problem, shift: Array) -> Problem:
+    return problem._replace(matrix=problem.matrix._replace(shift=shift))
+
+
 def _rounded_to_single(problem: Problem, x: Array) -> Array:
     """A shift that a float32 block subtracts as it is."""
     backend = problem.backend
     return backend.cast(backend.cast(x, single_dtype(problem)), problem.dtype)
 
 
-def _products_of(backend: Backend, rows: Operand, residual: Array, basis: Array) -> Sums:
-    Q = rows if basis is None else backend.operand(rows.times(basis))
-    sums = Q.gram(), Q.cross(residual), backend.squares(residual)
-    return tuple(backend.cast(each, backend.floating(double=True)) for each in sums)
+def _products_of(backend: Backend, Q: Array, residual: Array) -> Sums:
+    rows, wide = backend.operand(Q), backend.floating(double=True)
+    gram, moments = (backend.cast(each, wide) for each in (rows.gram(), rows.cross(residual)))
+    return gram, moments, backend.squares(backend.cast(residual, wide))
 
 
 def _sums(problem: Problem, targets: Columns, basis: Array, x: Array) -> Sums:
     """One chunk's S, c and ‖r‖²."""
-    backend, dtype = problem.backend, x.dtype
+    backend, dtype, n, k = problem.backend, x.dtype, problem.columns, targets.width
     held = backend.eps(targets.data.dtype) >= backend.eps(dtype)  # or shift before rounding
-    n, joined = problem.columns, None
-    if (
-        basis is not None
-        and basis.shape[0] == problem.batch
-        and _COLUMNS_A_TARGET * targets.width <= n
-    ):
-        joined = stack(backend, [basis, x], 2)  # all three are parts of the Gram matrix of [Q, r]
 
-    def step(block: Block) -> Sums:
-        rows = backend.operand(block.weighted_matrix(dtype))
-        values = backend.cast(block.read(targets, dtype if held else problem.dtype), dtype)
-        if joined is None:
-            residual = block.weighted(values) - rows.times(block.pick(x))
-            own_basis = None if basis is None else block.pick(basis)
-            return _products_of(backend, rows, residual, own_basis)
-        both = rows.times(block.pick(joined))
-        both = backend.assign(
-            both, (ALL, ALL, slice(n, None)), block.weighted(values) - both[..., n:]
-        )
-        whole = backend.cast(backend.operand(both).gram(), problem.dtype)
-        return whole[:, :n, :n], whole[:, :n, n:], backend.diagonal(whole)[:, n:, :].mT
+    def values(block: Block) -> Array:
+        return backend.cast(block.read(targets, dtype if held else problem.dtype), dtype)
 
-    scratch = problem.columns * (basis is not None) + 3 * targets.width
-    return sweep(problem, step, scratch=scratch, dtype=dtype)
+    def plain(block: Block) -> Sums:
+        rows = block.weighted_matrix(dtype)
+        return _products_of(backend, rows, block.weighted(values(block)) - rows @ block.pick(x))
+
+    def apart(block: Block) -> Sums:
+        rows = block.operand(dtype)
+        Q, residual = rows.times(block.pick(basis)), values(block) - rows.times(block.pick(x))
+        return _products_of(backend, block.weighted(Q, in_place=True), block.weighted(residual))
+
+    def joined(block: Block) -> Sums:
+        both = block.operand(dtype).times(block.pick(stack(backend, [basis, x], 2)))
+        both = backend.assign(both, (ALL, ALL, slice(n, None)), values(block) - both[..., n:])
+        return joint_gram(block, block.weighted(both, in_place=True), k)
+
+    if basis is None:
+        return sweep(problem, plain, scratch=3 * k, dtype=dtype)
+    over_rows = partial(sweep, scratch=n + 3 * k, dtype=dtype, as_operand=True)
+    if basis.shape[0] < problem.batch or COLUMNS_A_TARGET * k > n:
+        return over_rows(problem, apart)
+    return parts_of_joint_gram(problem, k, *over_rows(problem._replace(exact_squares=True), joined))
 
 
 def _stiffness(problem: Problem) -> Array:
@@ -228,7 +242,7 @@ def begin(problem: Problem, targets: Columns, policy: Policy) -> Running | None:
         own.append(Bound(departure, _MOST_DEPARTURE))
     else:
         basis, sums = None, (gram, *gradient(problem, RightHandSide(targets), x))
-    figures = _Figures.of(backend, wide_inverse, lengths, x, sums[2])
+    figures = _Figures.of(backend, wide_inverse, lengths, x, sums[2], problem.matrix.shift)
 
     near, (figures, tests, column_rounding) = inspect(
         backend, (figures, tuple(own), problem.column_rounding)
@@ -240,7 +254,7 @@ def begin(problem: Problem, targets: Columns, policy: Policy) -> Running | None:
     frame = _settled(near, frame._replace(column_rounding=problem.column_rounding), column_rounding)
     on_host = float(near.xp.max(figures.inverse_norm)), 1.0, problem.rows, weighted
     parts = basis, backend.cast(x, dtype), sums, backend.diagonal(sums[0])
-    return Running(route, frame, *parts, *on_host)
+    return Running(route, frame, *parts, *on_host, figures.at_origin(near, problem, *parts[:2]))
 
 
 class _Renewal(NamedTuple):
@@ -266,9 +280,8 @@ class _Renewal(NamedTuple):
             reduced = reduced.shifted(backend, shift, level)
         inverse, lengths = backend.invert_upper(reduced.R), backend.squares(reduced.R).mT ** 0.5
         x = inverse @ reduced.projected
-        return cls(
-            reduced, inverse, x, _Figures.of(backend, inverse, lengths, x, reduced.rss), weighted
-        )
+        figures = _Figures.of(backend, inverse, lengths, x, reduced.rss, reduced.shift)
+        return cls(reduced, inverse, x, figures, weighted)
 
     def running(
         self, problem: Problem, routes: list[Route], rows: int, near: Backend, seen: _Figures
@@ -283,14 +296,13 @@ class _Renewal(NamedTuple):
         x = backend.cast(self.x, dtype)
         # The triangle's rows are the first chunk. Z and x are rounded, so S is not quite I.
         residual = reduced.projected - reduced.R @ backend.cast(x, problem.dtype)
-        wide_basis = None if basis is None else backend.cast(basis, problem.dtype)
-        gram, moments, squares = _products_of(
-            backend, backend.operand(reduced.R), residual, wide_basis
-        )
+        Q = reduced.R if basis is None else reduced.R @ backend.cast(basis, problem.dtype)
+        gram, moments, squares = _products_of(backend, Q, residual)
         frame = reduced._replace(R=None, projected=None, rss=None)
         parts = basis, x, (gram, moments, squares + reduced.rss), backend.diagonal(gram)
         on_host = float(near.xp.max(seen.inverse_norm)), 1.0, rows, weighted
-        return Running(route, frame, *parts, *on_host)
+        at_origin = seen.at_origin(near, _with_shift(problem, frame.shift), basis, x)
+        return Running(route, frame, *parts, *on_host, at_origin)
 
 
 def resume(
@@ -312,8 +324,12 @@ def extend(running: Running, problem: Problem, targets: Columns, policy: Policy)
         weighted and running.inverse_norm > SINGLE_REACH
     ):
         return None
-    problem = problem._replace(matrix=problem.matrix._replace(shift=frame.shift))
-    added = _sums(problem, targets._replace(shift=frame.level), running.basis, running.x)
+    problem, shifted = _with_shift(problem, frame.shift), targets._replace(shift=frame.level)
+    if running.at_origin:
+        as_given = _with_shift(problem, None)._replace(small_shift=True)
+        added = _sums(as_given, shifted, *running.at_origin)
+    else:
+        added = _sums(problem, shifted, running.basis, running.x)
     sums = tuple(old + new for old, new in zip(running.sums, added, strict=True))
     mass = frame.mass + (problem.rows if problem.weights is None else mass_of(problem))
     frame = frame.with_rounding_of(backend, problem)._replace(mass=mass)
@@ -323,13 +339,13 @@ def extend(running: Running, problem: Problem, targets: Columns, policy: Policy)
     renewal, routes = None, _routes(problem, targets, policy)
     if expected > _RENEWAL_GROWTH:
         renewal = _Renewal.of(problem, running.triangle(backend), routes, weighted=weighted)
-    growth = backend.diagonal(sums[0]) / running.reference
-    drowned = growth if renewal is None else _magnification(running, renewal, problem)
-    near, (growth, drowned, rss, column_rounding, seen) = inspect(
-        backend, (growth, drowned, sums[2], frame.column_rounding, renewal and renewal.figures)
-    )
+    diagonals = backend.diagonal(sums[0]), running.reference
+    magnification = renewal and _magnification(running, renewal, problem)
+    asked = diagonals, magnification, sums[2], frame.column_rounding, renewal and renewal.figures
+    near, (diagonals, magnification, rss, column_rounding, seen) = inspect(backend, asked)
+    growth = diagonals[0] / diagonals[1]
     largest = 1 / tiniest(backend, problem.dtype)
-    drowned = near.xp.minimum(drowned, growth)
+    drowned = growth if magnification is None else near.xp.minimum(magnification, growth)
     if not _hold(near, Bound(drowned, _MOST_GROWTH), Bound(rss, largest), Bound(growth, largest)):
         return None
     if renewal is not None and seen is not None:

@@ -12,6 +12,9 @@ from .problem import Columns, Problem, RightHandSide
 _POOLED_WIDTH, _POOLED_SIZE = 128, 1 << 23
 #: Up to about this many columns, a second read of the rows would add much to a Gram product.
 _AUGMENTED_COLUMNS = 96
+#: With this many columns for each target, the targets' products with one another cost a card less
+#: than reading the rows again.
+COLUMNS_A_TARGET = 8
 #: Up to this many, a CPU copies rows as they lie far sooner than it fits them into wider ones.
 _PACKED_COLUMNS = 20
 #: On a CPU, each block's n × n sum costs as much as 300 rows. Rows that are not copied come this
@@ -53,32 +56,53 @@ def _gram_rows(problem: Problem, dtype: DType) -> int:
 
 
 def _can_augment(problem: Problem, targets: Columns, dtype: DType) -> bool:
-    """Whether the rows are copied anyway, and few enough columns make reading them the cost."""
-    columns, accelerated = problem.columns, problem.backend.accelerated
-    if problem.constant is not None or columns + targets.width > _AUGMENTED_COLUMNS:
+    """Whether the rows are copied anyway, and the targets' products cost less than a reread."""
+    backend, columns, k = problem.backend, problem.columns, targets.width
+    if problem.constant is not None or backend.rounds:  # the sum of b must be exact
         return False
-    if problem.backend.rounds:  # ‖b‖² must be exact
+    copied, narrow = copies(problem, dtype) > 0, columns + k <= _AUGMENTED_COLUMNS
+    shared = targets.batch > problem.matrix.batch
+    if backend.accelerated:
+        return copied and (narrow or (COLUMNS_A_TARGET * k <= columns and not shared))
+    if not narrow or k > columns:
         return False
-    if accelerated or problem.weights is not None:
-        return copies(problem, dtype) > 0 and (accelerated or targets.width <= columns)
-    if targets.width > columns or targets.batch > problem.matrix.batch:  # mostly wasted products
-        return False
-    if columns <= _PACKED_COLUMNS:
-        return problem.intercept and not has_border(problem)
-    return copies(problem, dtype) > 0
+    if problem.weights is not None:
+        return True
+    packed = columns <= _PACKED_COLUMNS
+    return not shared and (problem.intercept and not has_border(problem) if packed else copied)
+
+
+def joint_gram(block: Block, both: Array, targets: int) -> Sums:
+    """The Gram matrix of [A, b]; and in float32, where its diagonal is too rough for that, ‖b‖²."""
+    problem, backend = block.problem, block.problem.backend
+    whole = backend.cast(backend.operand(both).gram(), problem.dtype)
+    if both.dtype == problem.dtype:
+        return (whole,)
+    return whole, block.squares(both[:, :, problem.columns : problem.columns + targets])
+
+
+def parts_of_joint_gram(
+    problem: Problem, targets: int, whole: Array, squares: Array = None
+) -> Sums:
+    """AᴴA, Aᴴb and ‖b‖²."""
+    n, own = problem.columns, slice(problem.columns, problem.columns + targets)
+    squares = problem.backend.diagonal(whole)[:, own, :].mT if squares is None else squares
+    return whole[:, :n, :n], whole[:, :n, own], squares
 
 
 def _augmented(problem: Problem, targets: Columns, dtype: DType) -> Sums:
-    """All three sums are parts of the Gram matrix of [A, b]."""
-    backend, n = problem.backend, problem.columns
-
     def step(block: Block) -> Sums:
         rows = block.weighted(block.augmented(targets, dtype), in_place=True)
-        return (backend.cast(backend.operand(rows).gram(), problem.dtype),)
+        return joint_gram(block, rows, targets.width)
 
-    batch, own = problem.distinct(targets), slice(n, n + targets.width)
-    (whole,) = sweep(problem, step, scratch=targets.width, dtype=dtype, batch=batch)
-    return whole[:, :n, :n], whole[:, :n, own], backend.diagonal(whole)[:, own, :].mT
+    k, batch = targets.width, problem.distinct(targets)
+    sums = sweep(problem, step, scratch=k + _wide_squares(problem, k), dtype=dtype, batch=batch)
+    return parts_of_joint_gram(problem, k, *sums)
+
+
+def _wide_squares(problem: Problem, k: int) -> int:
+    """The float32 elements a row that `Block.squares` takes for k columns."""
+    return 2 * k * problem.exact_squares
 
 
 def _bordered(problem: Problem, targets: Columns, dtype: DType, target_dtype: DType) -> Sums:
@@ -91,11 +115,12 @@ def _bordered(problem: Problem, targets: Columns, dtype: DType, target_dtype: DT
         products = features.gram(), features.cross(backend.cast(both, dtype))
         sums = backend.sum(both if block.weights is None else block.weighted(both))
         widened = [backend.cast(x, problem.dtype) for x in (*products, sums)]
-        return *widened, backend.cast(backend.squares(both[:, :, 1:]), problem.real_dtype)
+        return *widened, block.squares(both[:, :, 1:])
 
     batch, least = problem.distinct(targets), _gram_rows(problem, dtype)
+    scratch = targets.width + 1 + _wide_squares(problem, targets.width)
     inner, crossed, sums, squares = sweep(
-        problem, step, scratch=targets.width + 1, dtype=dtype, batch=batch, least_rows=least
+        problem, step, scratch=scratch, dtype=dtype, batch=batch, least_rows=least
     )
     whole = stack(backend, [sums, crossed], 1)  # [1, A]ᴴW[1, b]
     first_row = backend.adjoint(whole[:, 1:, :1])
@@ -103,14 +128,10 @@ def _bordered(problem: Problem, targets: Columns, dtype: DType, target_dtype: DT
     return gram, whole[:, :, 1:], squares
 
 
-def _in_working_precision(problem: Problem, moments: Array, squares: Array) -> Sums:
-    backend = problem.backend
-    return backend.cast(moments, problem.dtype), backend.cast(squares, problem.real_dtype)
-
-
 def _target_scratch(problem: Problem, targets: Columns, dtype: DType) -> int:
     in_place = targets.data.dtype == dtype and targets.shift is None and problem.weights is None
-    return 0 if in_place and problem.backend.accelerated else targets.width
+    copied = 0 if in_place and problem.backend.accelerated else targets.width
+    return copied + _wide_squares(problem, targets.width)
 
 
 def _without_targets(problem: Problem, rhs: RightHandSide) -> RightHandSide:
@@ -132,7 +153,7 @@ def normal_equations(
             return (gram,)
         values = block.weighted(block.read(targets, target_dtype))
         moments = matrix.cross(backend.cast(values, dtype))
-        return gram, *_in_working_precision(problem, moments, backend.squares(values))
+        return gram, backend.cast(moments, problem.dtype), block.squares(values)
 
     if targets is None:
         least = _gram_rows(problem, dtype)
@@ -168,13 +189,14 @@ def project(
     def step(block: Block) -> Sums:
         backend, values = problem.backend, block.read(targets, dtype)
         moments = block.operand(dtype).cross(block.times_weights(values))
-        if not squares:
-            return (backend.cast(moments, problem.dtype),)
-        return _in_working_precision(problem, moments, backend.squares(block.weighted(values)))
+        moments = backend.cast(moments, problem.dtype)
+        return (moments, block.squares(block.weighted(values))) if squares else (moments,)
 
     scratch, batch = 2 * _target_scratch(problem, targets, dtype), problem.distinct(targets)
     least = 0 if copies(problem, dtype) else _STREAMED_ELEMENTS // (problem.columns + scratch)
-    found = sweep(problem, step, scratch=scratch, dtype=dtype, batch=batch, least_rows=least)
+    found = sweep(
+        problem, step, scratch=scratch, dtype=dtype, batch=batch, least_rows=least, as_operand=True
+    )
     return rhs._replace(moments=found[0], squares=found[1] if squares else None)
 
 
@@ -185,14 +207,18 @@ def preconditioned_gram(
     `basis` magnifies does not grow with m."""
     backend = problem.backend
     narrow = backend.cast(basis, dtype)
-    multiply = backend.times_upper if triangular else backend.matmul
+
+    def times_basis(block: Block) -> Array:
+        if triangular and not backend.accelerated:
+            return backend.times_upper(block.matrix(dtype), block.pick(narrow))
+        return block.operand(dtype).times(block.pick(narrow))
 
     def step(block: Block) -> Sums:
-        rows = block.present(multiply(block.matrix(dtype), block.pick(narrow)))
-        gram = backend.operand(block.weighted(rows, in_place=True)).gram()
-        return (backend.cast(gram, problem.dtype),)
+        rows = block.weighted(block.present(times_basis(block)), in_place=True)
+        return (backend.cast(backend.operand(rows).gram(), problem.dtype),)
 
-    (gram,) = sweep(problem, step, scratch=basis.shape[2], dtype=dtype)
+    scratch = basis.shape[2] * (1 + (problem.weights is not None))
+    (gram,) = sweep(problem, step, scratch=scratch, dtype=dtype, as_operand=True)
     if problem.penalty is None:
         return gram
     ridge_rows = backend.cast(backend.xp.sqrt(problem.penalty) * basis, dtype)
@@ -213,9 +239,10 @@ def gradient(problem: Problem, rhs: RightHandSide, x: Array) -> Sums:
         matrix = block.operand(dtype)
         residual = block.present(_residual(block, matrix, rhs.targets, x))
         descent = matrix.cross(block.times_weights(residual))
-        return _in_working_precision(problem, descent, backend.squares(block.weighted(residual)))
+        return backend.cast(descent, problem.dtype), block.squares(block.weighted(residual))
 
-    descent, rss = sweep(problem, step, scratch=(2 + backend.accelerated) * x.shape[2], dtype=dtype)
+    scratch = (2 + backend.accelerated + problem.exact_squares) * x.shape[2]
+    descent, rss = sweep(problem, step, scratch=scratch, dtype=dtype, as_operand=True)
     if problem.penalty is not None:
         descent = descent - problem.penalty * backend.cast(x, problem.dtype)
     return descent if rhs.linear is None else descent + rhs.linear, rss

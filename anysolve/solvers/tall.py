@@ -63,7 +63,7 @@ class Tall(NamedTuple):
         if not policy.estimate:
             return to_caller(problem, rhs, Answer(x, residual))
         error = relative_error(factor, now, problem.backward_error)
-        error = backend.batched(backend.where(now.estimate.size != 0, error, 0.0))  # 0 is exact
+        error = backend.batched(backend.overwrite(error, now.estimate.size == 0, 0.0))  # 0 is exact
         sums_of_squares = backend.batched(now.estimate.rss), null_rss(problem, rhs, mass(factor))
         level = None if rhs.level is None else now.x[:, :1, :] + rhs.level
         return to_caller(problem, rhs, Answer(x, residual, error, *sums_of_squares, level))
