@@ -313,7 +313,7 @@ class Backend:
         # CPU's matrix-vector product, which on sorted rows errs the same way at every step.
         rows, skinny, members = a.shape[1], b.shape[2] <= 4, max(a.shape[0], b.shape[0])
         if run is None and self.accelerated:
-            run = self.cross_run(a.shape[2], b.shape[2], a.dtype)
+            run = self._cross_run(a.shape[2], b.shape[2], a.dtype)
         elif run is None:
             run = 128 if skinny else rows
         if rows < (2 if self.accelerated and not skinny else 4) * run:
@@ -338,7 +338,7 @@ class Backend:
             return product
         return product + self.matmul(self.adjoint(a[:, count * run :, :]), b[:, count * run :, :])
 
-    def cross_run(self, p: int, q: int, dtype: DType) -> int:
+    def _cross_run(self, p: int, q: int, dtype: DType) -> int:
         """The run of `cross` on an accelerator, for a p × q result."""
         longest = self.run_length(max(p, q), dtype)
         if is_double(self.eps(dtype)):
@@ -369,16 +369,26 @@ class Backend:
         return self.xp.sum(products, axis=-3, keepdims=products.ndim == 3)
 
     def gram(self, a: Array) -> Array:
-        xp, n = self.xp, a.shape[2]
-        run = self.run_length(n, a.dtype) if self.accelerated else None
-        if not self.accelerated or n < HALVED_GRAM or a.shape[1] * n * n < _HALVED_WORK:
-            return self.cross(a, a, run)
-        left, right = a[:, :, : n // 128 * 64], a[:, :, n // 128 * 64 :]  # aligned for cuBLAS
-        corner = self.cross(left, right, run)
-        upper = xp.concat([self.gram(left), corner], axis=2)
-        return xp.concat(
-            [upper, xp.concat([self.adjoint(corner), self.gram(right)], axis=2)], axis=1
-        )
+        n = a.shape[2]
+        if not self._halves_gram(a):
+            return self.cross(a, a, self.run_length(n, a.dtype) if self.accelerated else None)
+        return self._gram_by_halves(a, self.empty((a.shape[0], n, n), a.dtype), 0, n)
+
+    def _halves_gram(self, a: Array) -> bool:
+        _, rows, n = a.shape
+        return self.accelerated and n >= HALVED_GRAM and rows * n * n >= _HALVED_WORK
+
+    def _gram_by_halves(self, a: Array, gram: Array, low: int, high: int) -> Array:
+        """Fill in the block of these columns. Of its two corners only one needs a product."""
+        own = slice(low, high)
+        if not self._halves_gram(a[:, :, own]):
+            return self.assign(gram, (ALL, own, own), self.gram(a[:, :, own]))
+        middle = low + (high - low) // 128 * 64  # aligned for cuBLAS
+        left, right = slice(low, middle), slice(middle, high)
+        gram = self._gram_by_halves(a, self._gram_by_halves(a, gram, low, middle), middle, high)
+        corner = self.cross(a[:, :, left], a[:, :, right], self.run_length(high - low, a.dtype))
+        gram = self.assign(gram, (ALL, left, right), corner)
+        return self.assign(gram, (ALL, right, left), self.adjoint(corner))
 
     def sum(self, x: Array) -> Array:
         """The sum over the rows, whose axis is kept."""

@@ -75,15 +75,15 @@ class SplitOperand(Operand):
         return gram + (mixed + mixed.mT)
 
     def cross(self, b: Array) -> Array:
-        backend, n, k = self.backend, self.rows.shape[2], b.shape[2]
-        if k == 1 and not self.from_half and "_parts" not in vars(self):
+        backend = self.backend
+        if b.shape[2] == 1 and not self.from_half and "_parts" not in vars(self):
             # A matrix-vector product may add all m terms one after another. A reduction does not.
             return backend.sum(self.rows * b).mT
-        run, parts = backend.cross_run(n, k, b.dtype), _split(b, nearest=not self.from_half)
-        total = torch.add(*_halves(backend.cross_sums(self._high, parts, run)))
-        if not self.from_half:
-            total += backend.cross_sums(_halves(self._parts)[0], _halves(parts)[1], run)
-        return total
+        parts = _split(b, nearest=not self.from_half)
+        total = torch.add(*_halves(backend.cross_sums(self._high, parts)))
+        if self.from_half:
+            return total
+        return total + backend.cross_sums(_halves(self._parts)[0], _halves(parts)[1])
 
     def times(self, x: Array, offset: Array = None) -> Array:
         k = x.shape[-1]

@@ -1,5 +1,6 @@
 """Passes over the rows, a block at a time. Every read of the caller's data goes through `Block`."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import pairwise
@@ -147,8 +148,16 @@ class Block:
         return values * self.problem.backend.cast(self.weights, values.dtype)
 
 
+def _plus(total: Array, more: Array) -> Array:
+    """An n × n sum can be larger than a block, so it grows in place."""
+    if math.prod(total.shape) <= _ONE_BLOCK:
+        return total + more
+    total += more
+    return total
+
+
 def _add(left: Sums, right: Sums) -> Sums:
-    return tuple(a + b for a, b in zip(left, right, strict=True))
+    return tuple(_plus(a, b) for a, b in zip(left, right, strict=True))
 
 
 def copies(problem: Problem, dtype: DType) -> int:
@@ -190,8 +199,9 @@ def sweep(
 ) -> Sums:
     """Apply `step` to each block, and add up (or `combine`) the results of each member.
 
-    `step` makes `scratch` temporary elements of `dtype` for a row. `batch` is the number of
-    members that differ in what it reads. `as_operand` says that it reads the matrix only so.
+    `step` returns new arrays, and makes `scratch` temporary elements of `dtype` for a row. `batch`
+    is the number of members that differ in what it reads, and `as_operand` says that it reads the
+    matrix only through `Block.operand`.
     """
     backend, total = problem.backend, problem.rows
     batch = problem.batch if batch is None else batch

@@ -74,7 +74,7 @@ def with_exact_columns(problem: Problem) -> Problem:
         inexact = inexact if block.weights is None else inexact & (block.weights > 0)
         return (backend.cast(xp.any(inexact, axis=1, keepdims=True), problem.real_dtype),)
 
-    inexact = sweep(problem, step, scratch=3 * problem.columns)[0].mT > 0
+    inexact = sweep(problem, step, scratch=problem.columns)[0].mT > 0
     if problem.intercept:
         inexact = xp.concat([backend.zeros((inexact.shape[0], 1, 1), xp.bool), inexact], axis=1)
     rounding = xp.where(inexact | (rounding <= SINGLE), rounding, SINGLE)

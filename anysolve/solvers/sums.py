@@ -130,7 +130,8 @@ def _bordered(problem: Problem, targets: Columns, dtype: DType, target_dtype: DT
 
 def _target_scratch(problem: Problem, targets: Columns, dtype: DType) -> int:
     in_place = targets.data.dtype == dtype and targets.shift is None and problem.weights is None
-    copied = 0 if in_place and problem.backend.accelerated else targets.width
+    in_place = in_place and problem.backend.accelerated and not problem.backend.splits(dtype)
+    copied = 0 if in_place else targets.width
     return copied + _wide_squares(problem, targets.width)
 
 
