@@ -200,6 +200,13 @@ class Backend:
     #: A `subtract(a, b, out=)` that casts as it goes, where the library has one.
     subtract_into: Any = None
 
+    def subtract_from(self, values: Array, x: Array, where: tuple[Any, ...]) -> Array:
+        """x[where] = values - x[where], as `assign` does it."""
+        if self.subtract_into is None:
+            return self.assign(x, where, values - x[where])
+        self.subtract_into(values, x[where], out=x[where])
+        return x
+
     def load(self, rows: Array, dtype: DType, shift: Array = None, ones: bool = False) -> Array:
         """A block in `dtype`, less `shift`, behind a column of ones. May be a view of `rows`."""
         if shift is None:

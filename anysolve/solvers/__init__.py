@@ -18,7 +18,7 @@ wide problem into a tall one, `rank/` handles dependent columns, and `extended.p
 digits of a residual. `path.py` and `pencil.py` let many ridges share one decomposition.
 
 `reduced.py` replaces rows by a triangle that stands for them. `reduction.py` does so for rows that
-come in chunks, on a GPU through the sums of `running.py`. `moments.py`, `windows.py` and
+come in chunks, on a GPU through `running.py` and `multipliers.py`. `moments.py`, `windows.py` and
 `ranges.py` serve many short runs of one table's rows: groups and rolling windows.
 
 `constrained/` adds bounds and equalities, by active sets on the reduced rows.

@@ -23,13 +23,13 @@ _ONE_BLOCK = 1 << 16
 def has_border(problem: Problem) -> bool:
     """Whether to leave the ones out of a block. The rest is then shifted in one sweep of memory,
     and keeps the width that the caller's library aligned."""
-    large = problem.intercept and (problem.rows >= _BORDERED_ROWS or problem.small_shift)
-    return large and problem.constant is None and problem.matrix.batch == 1
+    large = problem.intercept and problem.rows >= _BORDERED_ROWS
+    return problem.small_shift or (large and problem.constant is None and problem.matrix.batch == 1)
 
 
 def _defers_shift(problem: Problem, dtype: DType) -> bool:
     """Whether an operand is the caller's rows as they are, and its products take the shift."""
-    return problem.small_shift and dtype != problem.dtype and has_border(problem)
+    return problem.small_shift and dtype != problem.dtype
 
 
 def _stays_half(problem: Problem, dtype: DType) -> bool:

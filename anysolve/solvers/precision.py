@@ -90,7 +90,9 @@ def single_dtype(problem: Problem) -> DType:
 
 
 def _may_narrow(problem: Problem, policy: Policy) -> bool:
-    return policy.single_products and policy.method == "auto" and is_double(problem.eps)
+    """A named method keeps to working precision, unless that is slow and can be fallen back on."""
+    allowed = policy.method == "auto" or (policy.steps is None and not problem.backend.fast_float64)
+    return policy.single_products and allowed and is_double(problem.eps)
 
 
 def _is_finer(problem: Problem) -> bool:

@@ -87,6 +87,16 @@ def qr_from_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     return attempt.tried(start, policy, orthonormal, preconditions=preconditions)
 
 
+def qr_from_single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
+    """The same from float32 products, where Q is orthonormal only after a second round."""
+    first = single_gram(attempt, policy) if _takes_cholesky_qr(attempt.problem, policy) else None
+    return first and first._replace(tests=(_passed_by_none(first.start),))
+
+
+def _passed_by_none(start: Start) -> Test:
+    return Bound(start.factor.cond, -math.inf)
+
+
 def pinv_from_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     """The pseudo-inverse by CholeskyQR, if that suits every member."""
     if not _takes_cholesky_qr(attempt.problem, policy):
@@ -94,8 +104,7 @@ def pinv_from_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     first = cholesky.cholesky(attempt.problem, attempt.rhs)
     found = cholesky_qr.orthogonalise(first.factor, _factor_eps(attempt, policy))
     if found is None:  # the ladder still looks at this factor for bad values
-        passed_by_none = Bound(first.factor.cond, -math.inf)
-        return attempt.tried(first, policy, passed_by_none)
+        return attempt.tried(first, policy, _passed_by_none(first))
     start = pinv.by_cholesky_qr(first, found)
     tests = _within_reach(attempt, start, tolerances.REACH)
     return attempt.tried(start, policy, *tests, noise=_householder_noise(attempt))
@@ -216,9 +225,13 @@ LADDERS: dict[str, tuple[Sequence[Rung], ...]] = {
         (single_gram, second_gram, gram, second_gram, householder),
         (single_gram, scaled_rows, gram, scaled_rows, independent_columns),
     ),
-    "cholesky": ((gram, second_gram), (gram,), (gram, scaled_rows, independent_rows)),
+    "cholesky": (
+        (single_gram, second_gram, gram, second_gram),
+        (gram,),
+        (gram, scaled_rows, independent_rows),
+    ),
     "qr": (
-        (qr_from_gram, second_gram, householder, full_spectrum),
+        (qr_from_single_gram, second_gram, qr_from_gram, second_gram, householder, full_spectrum),
         (householder,),
         (householder, independent_rows),
     ),

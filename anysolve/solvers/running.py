@@ -10,20 +10,20 @@ is not magnified by κ². Cholesky's S = LLᴴ then gives R = LᴴZ⁻¹ and Q�
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
-from ..backends import ALL, SINGLE, Array, Backend, DType
+from ..backends import SINGLE, Array, Backend, DType
 from . import cholesky
 from .batching import stack
-from .coordinates import SmallShift, unshifted
+from .coordinates import SmallShift
 from .host import Bound, Test, failures, inspect
+from .multipliers import Multipliers, sums_of
 from .norms import or_one, tiniest, two_norm
-from .passes import Block, Sums, sweep
+from .passes import Block, Sums
 from .precision import Policy, copy_is_dear, single_dtype, tries_single
 from .problem import Columns, Problem, RightHandSide
 from .reduced import MERGE_ULPS, Reduced, mass_of
-from .sums import COLUMNS_A_TARGET, gradient, joint_gram, normal_equations, parts_of_joint_gram
+from .sums import gradient, normal_equations
 from .tolerances import SINGLE_REACH
 
 #: Z is renewed once S's diagonal has grown by the first factor. A chunk that takes it past the
@@ -71,8 +71,8 @@ class Running(NamedTuple):
     rows: int
     #: Some rows had weights, and are coarser than the working precision.
     weighted: bool
-    #: Where the shift is small: Z and x for rows that are not shifted at all.
-    at_origin: tuple[Array, ...] = ()
+    #: Z and x as the next chunk takes them.
+    multipliers: Multipliers
 
     def triangle(self, backend: Backend) -> Reduced:
         """Its `unweighted` lacks the rows that were added."""
@@ -115,14 +115,12 @@ class _Figures(NamedTuple):
     def of(cls, backend: Backend, inverse: Array, D: Array, x: Array, *given: Array) -> "_Figures":
         return cls(two_norm(backend, inverse, scales=D), D, backend.norms(D * x), *given)
 
-    def at_origin(self, near: Backend, problem: Problem, *right: Array) -> tuple[Array, ...]:
-        """`Running.at_origin`, for a problem that has this shift."""
-        backend, narrow = problem.backend, right[-1].dtype != problem.dtype
+    def multipliers(self, near: Backend, problem: Problem, plain: Multipliers) -> Multipliers:
+        """For later chunks, which need no shifting if the shift is small."""
+        narrow = plain.arrays[0].dtype != problem.dtype
         small = SmallShift(self.shift, self.lengths**2)
-        if not (narrow and copy_is_dear(problem) and _hold(near, small)):
-            return ()
-        wide = (unshifted(problem, backend.cast(each, problem.dtype)) for each in right)
-        return tuple(backend.cast(each, right[-1].dtype) for each in wide)
+        spares_a_copy = narrow and copy_is_dear(problem) and _hold(near, small)
+        return plain.to_origin(problem) if spares_a_copy else plain
 
     def tests(self, problem: Problem, route: Route, *, weighted: bool) -> list[Test]:
         reach = problem.eps**_REACH_POWER if route.exact and not weighted else SINGLE_REACH
@@ -173,42 +171,6 @@ def _rounded_to_single(problem: Problem, x: Array) -> Array:
     return backend.cast(backend.cast(x, single_dtype(problem)), problem.dtype)
 
 
-def _products_of(backend: Backend, Q: Array, residual: Array) -> Sums:
-    rows, wide = backend.operand(Q), backend.floating(double=True)
-    gram, moments = (backend.cast(each, wide) for each in (rows.gram(), rows.cross(residual)))
-    return gram, moments, backend.squares(backend.cast(residual, wide))
-
-
-def _sums(problem: Problem, targets: Columns, basis: Array, x: Array) -> Sums:
-    """One chunk's S, c and ‖r‖²."""
-    backend, dtype, n, k = problem.backend, x.dtype, problem.columns, targets.width
-    held = backend.eps(targets.data.dtype) >= backend.eps(dtype)  # or shift before rounding
-
-    def values(block: Block) -> Array:
-        return backend.cast(block.read(targets, dtype if held else problem.dtype), dtype)
-
-    def plain(block: Block) -> Sums:
-        rows = block.weighted_matrix(dtype)
-        return _products_of(backend, rows, block.weighted(values(block)) - rows @ block.pick(x))
-
-    def apart(block: Block) -> Sums:
-        rows = block.operand(dtype)
-        Q, residual = rows.times(block.pick(basis)), values(block) - rows.times(block.pick(x))
-        return _products_of(backend, block.weighted(Q, in_place=True), block.weighted(residual))
-
-    def joined(block: Block) -> Sums:
-        both = block.operand(dtype).times(block.pick(stack(backend, [basis, x], 2)))
-        both = backend.assign(both, (ALL, ALL, slice(n, None)), values(block) - both[..., n:])
-        return joint_gram(block, block.weighted(both, in_place=True), k)
-
-    if basis is None:
-        return sweep(problem, plain, scratch=3 * k, dtype=dtype)
-    over_rows = partial(sweep, scratch=n + 3 * k, dtype=dtype, as_operand=True)
-    if basis.shape[0] < problem.batch or COLUMNS_A_TARGET * k > n:
-        return over_rows(problem, apart)
-    return parts_of_joint_gram(problem, k, *over_rows(problem._replace(exact_squares=True), joined))
-
-
 def _stiffness(problem: Problem) -> Array:
     """The largest weight over the geometric mean of the positive ones."""
     backend, xp, weights = problem.backend, problem.backend.xp, Block(problem).weights
@@ -236,12 +198,14 @@ def begin(problem: Problem, targets: Columns, policy: Policy) -> Running | None:
     wide_inverse, lengths = backend.cast(inverse, problem.dtype), backend.diagonal(gram) ** 0.5
     x = wide_inverse @ (wide_inverse.mT @ rhs.moments)
     own: list[Test] = [Bound(_stiffness(problem), _STIFF_WEIGHT)] if weighted else []
+    basis = inverse if route.preconditioned else None
+    multipliers = Multipliers.of(problem, basis, backend.cast(x, dtype))
     if route.preconditioned:
-        basis, sums = inverse, _sums(problem, targets, inverse, backend.cast(x, dtype))
+        sums = multipliers.sums(problem, targets)
         departure = backend.frobenius(sums[0] - backend.eye(problem.columns, problem.dtype))
         own.append(Bound(departure, _MOST_DEPARTURE))
     else:
-        basis, sums = None, (gram, *gradient(problem, RightHandSide(targets), x))
+        sums = gram, *gradient(problem, RightHandSide(targets), x)
     figures = _Figures.of(backend, wide_inverse, lengths, x, sums[2], problem.matrix.shift)
 
     near, (figures, tests, column_rounding) = inspect(
@@ -254,7 +218,7 @@ def begin(problem: Problem, targets: Columns, policy: Policy) -> Running | None:
     frame = _settled(near, frame._replace(column_rounding=problem.column_rounding), column_rounding)
     on_host = float(near.xp.max(figures.inverse_norm)), 1.0, problem.rows, weighted
     parts = basis, backend.cast(x, dtype), sums, backend.diagonal(sums[0])
-    return Running(route, frame, *parts, *on_host, figures.at_origin(near, problem, *parts[:2]))
+    return Running(route, frame, *parts, *on_host, figures.multipliers(near, problem, multipliers))
 
 
 class _Renewal(NamedTuple):
@@ -297,12 +261,13 @@ class _Renewal(NamedTuple):
         # The triangle's rows are the first chunk. Z and x are rounded, so S is not quite I.
         residual = reduced.projected - reduced.R @ backend.cast(x, problem.dtype)
         Q = reduced.R if basis is None else reduced.R @ backend.cast(basis, problem.dtype)
-        gram, moments, squares = _products_of(backend, Q, residual)
+        gram, moments, squares = sums_of(backend, Q, residual)
         frame = reduced._replace(R=None, projected=None, rss=None)
         parts = basis, x, (gram, moments, squares + reduced.rss), backend.diagonal(gram)
         on_host = float(near.xp.max(seen.inverse_norm)), 1.0, rows, weighted
-        at_origin = seen.at_origin(near, _with_shift(problem, frame.shift), basis, x)
-        return Running(route, frame, *parts, *on_host, at_origin)
+        problem = _with_shift(problem, frame.shift)
+        multipliers = seen.multipliers(near, problem, Multipliers.of(problem, basis, x))
+        return Running(route, frame, *parts, *on_host, multipliers)
 
 
 def resume(
@@ -324,12 +289,8 @@ def extend(running: Running, problem: Problem, targets: Columns, policy: Policy)
         weighted and running.inverse_norm > SINGLE_REACH
     ):
         return None
-    problem, shifted = _with_shift(problem, frame.shift), targets._replace(shift=frame.level)
-    if running.at_origin:
-        as_given = _with_shift(problem, None)._replace(small_shift=True)
-        added = _sums(as_given, shifted, *running.at_origin)
-    else:
-        added = _sums(problem, shifted, running.basis, running.x)
+    problem = _with_shift(problem, frame.shift)
+    added = running.multipliers.sums(problem, targets._replace(shift=frame.level))
     sums = tuple(old + new for old, new in zip(running.sums, added, strict=True))
     mass = frame.mass + (problem.rows if problem.weights is None else mass_of(problem))
     frame = frame.with_rounding_of(backend, problem)._replace(mass=mass)

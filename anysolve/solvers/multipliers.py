@@ -1,0 +1,72 @@
+"""One chunk's share of the sums of `running.py`: S = QᴴQ, c = Qᴴr and ‖r‖²."""
+
+from functools import partial
+from typing import NamedTuple
+
+from ..backends import ALL, Array, Backend
+from .batching import stack
+from .coordinates import unshifted
+from .passes import Block, Sums, sweep
+from .problem import Columns, Problem
+from .sums import COLUMNS_A_TARGET, joint_gram, parts_of_joint_gram
+
+
+def sums_of(backend: Backend, Q: Array, residual: Array) -> Sums:
+    """In double precision."""
+    rows, wide = backend.operand(Q), backend.floating(double=True)
+    gram, moments = (backend.cast(each, wide) for each in (rows.gram(), rows.cross(residual)))
+    return gram, moments, backend.squares(backend.cast(residual, wide))
+
+
+class Multipliers(NamedTuple):
+    """What the rows are multiplied by, in the dtype of the products."""
+
+    #: x alone where Q is the rows themselves; Z and x; or for few targets, the one matrix [Z, x].
+    arrays: tuple[Array, ...]
+    joined: bool
+    #: They apply to rows that are not shifted.
+    at_origin: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem, basis: Array, x: Array) -> "Multipliers":
+        if basis is None:
+            return cls((x,), joined=False)
+        if basis.shape[0] < problem.batch or COLUMNS_A_TARGET * x.shape[2] > problem.columns:
+            return cls((basis, x), joined=False)
+        return cls((stack(problem.backend, [basis, x], 2),), joined=True)
+
+    def to_origin(self, problem: Problem) -> "Multipliers":
+        cast = problem.backend.cast
+        arrays = (cast(unshifted(problem, cast(z, problem.dtype)), z.dtype) for z in self.arrays)
+        return self._replace(arrays=tuple(arrays), at_origin=True)
+
+    def sums(self, problem: Problem, targets: Columns) -> Sums:
+        backend, dtype, n, k = problem.backend, self.arrays[0].dtype, problem.columns, targets.width
+        held = backend.eps(targets.data.dtype) >= backend.eps(dtype)  # or shift before rounding
+        if self.at_origin:
+            problem = problem._replace(matrix=problem.matrix._replace(shift=None), small_shift=True)
+
+        def values(block: Block) -> Array:
+            return backend.cast(block.read(targets, dtype if held else problem.dtype), dtype)
+
+        def plain(block: Block) -> Sums:
+            rows, x = block.weighted_matrix(dtype), block.pick(self.arrays[0])
+            return sums_of(backend, rows, block.weighted(values(block)) - backend.matmul(rows, x))
+
+        def apart(block: Block) -> Sums:
+            Q, fitted = map(block.operand(dtype).times, map(block.pick, self.arrays))
+            residual = block.weighted(values(block) - fitted, in_place=True)
+            return sums_of(backend, block.weighted(Q, in_place=True), residual)
+
+        def joined(block: Block) -> Sums:
+            both = block.operand(dtype).times(block.pick(self.arrays[0]))
+            both = backend.subtract_from(values(block), both, (ALL, ALL, slice(n, None)))
+            return joint_gram(block, block.weighted(both, in_place=True), k)
+
+        preconditioned = partial(sweep, scratch=n + 4 * k, dtype=dtype, as_operand=True)
+        if self.joined:
+            sums = preconditioned(problem._replace(exact_squares=True), joined)
+            return parts_of_joint_gram(problem, k, *sums)
+        if len(self.arrays) > 1:
+            return preconditioned(problem, apart)
+        return sweep(problem, plain, scratch=3 * k, dtype=dtype)
