@@ -10,10 +10,14 @@ from .harness import MB, Report, distance
 from .simulated_cuda import CARDS, SimulatedCuda
 
 
-def modelled(cards=tuple(CARDS), works=workloads.LARGE):
-    reports = {
-        card: Report(f"Modelled {card}, against hand-written code", 1 / 2, 1 / 4) for card in cards
-    }
+def modelled():
+    yield from against_hand_written("Modelled {}", workloads.LARGE)
+    yield from against_hand_written("Modelled {}, further cases", workloads.FURTHER)
+    yield counts()
+
+
+def against_hand_written(title, works):
+    reports = {card: Report(title.format(card), 1 / 2, 1 / 4) for card in CARDS}
     for work in works:
         host = work.data("cpu")
         expected = work.exact(*host)
@@ -27,8 +31,7 @@ def modelled(cards=tuple(CARDS), works=workloads.LARGE):
             row = {"case": f"{card}: {work}", "modelled ms": 1e3 * ours.seconds}
             row |= {"ratio": by_hand.seconds / ours.seconds, "launches": ours.launches}
             report.add(row | {"syncs": ours.syncs, "peak MB": ours.peak_bytes / MB, "error": error})
-    yield from (report.close() for report in reports.values())
-    yield counts()
+    return [report.close() for report in reports.values()]
 
 
 def counts():

@@ -61,8 +61,7 @@ def write_speed(results):
     replace_section("speed.md", "overview", table(overview))
     if modelled:
         costs = [
-            {"card": r["title"].partition(",")[0], "mean": 1 / r["mean"], "worst": 1 / r["worst"]}
-            for r in modelled
+            {"card": r["title"], "mean": 1 / r["mean"], "worst": 1 / r["worst"]} for r in modelled
         ]
         replace_section("backends.md", "modelled", table(costs))
         (counts,) = (report for report in reports if report["title"].startswith("Launches"))

@@ -61,9 +61,12 @@ class Work:
     dtype: str = "float32"
     cond: int = 1
     tf32: bool = False
+    #: The mean of each column, where there is an intercept. Their spread is 0.3 to 1.
+    offset: float = 0.1
 
     def __str__(self):
         notes = self.targets > 1 and f"{self.targets:,} targets", self.tf32 and "TF32"
+        notes = *notes, self.offset > 1 and f"mean {self.offset:g}"
         return f"{self.kind}, {label((self.rows, self.columns), self.dtype, self.cond, *notes)}"
 
     @property
@@ -71,7 +74,7 @@ class Work:
         return 1.0 if self.kind in ("probe", "stream") else 0.0
 
     def data(self, device):
-        shape, offset = (self.rows, self.columns), 0.1 * (self.kind != "lstsq")
+        shape, offset = (self.rows, self.columns), self.offset * (self.kind != "lstsq")
         return problem(shape, getattr(torch, self.dtype), self.cond, self.targets, device, offset)
 
     @contextmanager
@@ -130,6 +133,16 @@ LARGE = [
     Work("probe", 50_000, 768, 1000, cond=10, tf32=True),
     Work("stream", 70_000, 640, 60, cond=30),
     Work("stream", 200_000, 384, 10, "bfloat16", cond=100, tf32=True),
+]
+#: What those leave out: large means, few columns, and the dearest routes under TF32.
+FURTHER = [
+    Work("fit", 100_000, 384, cond=100, offset=5),
+    Work("probe", 30_000, 2048, 100, "bfloat16", cond=10, offset=5),
+    Work("fit", 2_000_000, 16, cond=100),
+    Work("stream", 1_000_000, 32, cond=10),
+    Work("lstsq", 200_000, 256, 20, cond=100, tf32=True),
+    Work("fit", 70_000, 640, cond=100, tf32=True),
+    Work("stream", 70_000, 640, 60, cond=30, tf32=True),
 ]
 
 

@@ -23,8 +23,8 @@ _ONE_BLOCK = 1 << 16
 def has_border(problem: Problem) -> bool:
     """Whether to leave the ones out of a block. The rest is then shifted in one sweep of memory,
     and keeps the width that the caller's library aligned."""
-    large = problem.intercept and problem.rows >= _BORDERED_ROWS
-    return problem.small_shift or (large and problem.constant is None and problem.matrix.batch == 1)
+    large = problem.intercept and problem.rows >= _BORDERED_ROWS and problem.matrix.batch == 1
+    return (large or problem.small_shift) and problem.constant is None
 
 
 def _defers_shift(problem: Problem, dtype: DType) -> bool:

@@ -16,8 +16,8 @@ from benchmarks import workloads  # noqa: E402
 MB = 1 << 20
 #: For the calls that miss their targets in `workloads.small_calls`: launches and syncs allowed.
 CEILINGS = {
-    "fit, 1,000 × 10, sync=False": (126, 0),
-    "ridge fit, 32 × 25 × 640, sync=False": (150, 0),
+    "fit, 1,000 × 10, sync=False": (115, 0),
+    "ridge fit, 32 × 25 × 640, sync=False": (146, 0),
 }
 
 
@@ -105,6 +105,15 @@ def test_extra_memory(card, call, shape, dtype):
     cost = card.record(lambda: call(X, y))
     assert 0 < cost.peak_bytes <= 256 * MB
     assert not cost.crawling
+
+
+def test_many_columns_hold_few_square_matrices(card):
+    X, y = data(4300, 1024, cond=3, targets=2)
+    fits = []
+    cost = card.record(lambda: fits.append(anysolve.fit(X, y, ridge=1.0)))
+    assert cost.peak_bytes < X.nbytes + 4 * 8 * 1024**2
+    expected = workloads.Work("probe", *X.shape).exact(X.cpu(), y.cpu())
+    assert (fits[0].coef.cpu() - expected).norm() < 1e-6 * expected.norm()
 
 
 def clustered(X, y):

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.family("torch")
 def small_problems_count_as_large(monkeypatch):
     monkeypatch.setattr(precision, "_GPU_SINGLE_WORK", 0)
     monkeypatch.setattr(precision, "_GPU_NULL_SPACE_WORK", 0)
+    monkeypatch.setattr(precision, "_GPU_DEAR_COPY", 0)
 
 
 @contextmanager
@@ -134,6 +135,9 @@ WITHIN_REACH = [
     Case(cond=100, weighted=True, intercept=True),
     Case(cond=30, targets=40),
     Case(cond=30, targets=40, ridge=1.0, intercept=True, dtype="bfloat16"),
+    Case(cond=100, intercept=True, offset=0.4, order="sorted", weighted=True),
+    Case(cond=30, targets=40, ridge=1.0, intercept=True, dtype="bfloat16", offset=0.4),
+    Case(columns=130, cond=30, targets=5, ridge=1.0, intercept=True, offset=0.4),
     Case(rows=3000, members=3, cond=100, weighted=True),
     Case(rows=9000, columns=130, cond=100),
     Case(cond=100, order="sorted", intercept=True),
@@ -221,6 +225,47 @@ def test_standard_errors(card, rng, cond, order, tf32):
 
 
 @both_settings
+@pytest.mark.parametrize("streamed", [False, True])
+def test_f_tests_of_many_rows_that_explain_nothing(card, rng, streamed, tf32):
+    """Each takes a difference of sums of squares that is a 5,000th of either."""
+    X, y = rng.standard_normal((80_000, 18)).astype(np.float32), 1.0 * (rng.random(80_000) < 0.3)
+
+    def statistics(fit, X, y):
+        full = fit(X, y)
+        return float(full.fvalue), float(full.compare(fit(X[:, :16], y)).statistic)
+
+    def stream(X, y):
+        total = anysolve.Accumulator()
+        for chunk in zip(X.split(40_000), y.split(40_000), strict=True):
+            total.update(*chunk)
+        return total.fit()
+
+    with products(tf32):
+        found = statistics(stream if streamed else anysolve.fit, on_card(X), on_card(y))
+    np.testing.assert_allclose(found, statistics(anysolve.fit, X.astype(float), y), atol=2e-3)
+
+
+def test_rows_are_shifted_only_once_if_their_mean_is_small(card, rng):
+    def copies(offset):
+        case = Case(columns=70, cond=30, intercept=True, offset=offset)
+        data = case.draw(rng)
+        return card.record(lambda: case.solve(*data)).bytes_moved / (2 * data[0].nbytes)
+
+    assert copies(0.4) < copies(3) - 1.5
+
+
+@pytest.mark.parametrize("method", ["cholesky", "qr"])
+@pytest.mark.parametrize("cond", [3, 1000, 1e5])
+def test_named_methods(card, rng, method, cond):
+    case = Case(cond=cond)
+    data = case.draw(rng)
+    (x, found), cost = recorded(card, False, lambda: case.solve(*data, method=method))
+    case.check(x, found, *data)
+    assert found.method == method
+    assert (case.float64_products(cost) < 0.25) == (cond < 2000)
+
+
+@both_settings
 @pytest.mark.parametrize("sort", [False, True])
 def test_a_dummy_trap_keeps_its_rank(card, rng, sort, tf32):
     X = np.column_stack([dummy_trap(rng, 20_000), rng.standard_normal((20_000, 14))])
@@ -288,7 +333,7 @@ def test_a_direction_that_float32_products_cannot_see_is_kept(card, rng, tf32):
         Case(cond=30, weighted=True, ridge=0.5, intercept=True, targets=6),
         Case(cond=100, targets=30, noise=0.01),
         Case(cond=30, targets=30, intercept=True, offset=10),
-        Case(cond=3),
+        Case(cond=3, intercept=True, offset=0.4),
         replace(WIDE, ridge=0.1),
     ],
     ids=str,
