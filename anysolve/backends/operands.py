@@ -25,21 +25,15 @@ class Operand:
 
 
 class BorderedOperand(Operand):
-    """[1, A - shift], without storing the ones. A shift, in double precision, is taken from the
-    products, which is as accurate only if it is no larger than the spread of the columns."""
+    """[1, A], without storing the ones."""
 
-    def __init__(self, backend: Any, inner: Operand, shift: Array = None) -> None:
-        self.backend, self.inner, self.shift = backend, inner, shift
+    def __init__(self, inner: Operand) -> None:
+        self.backend, self.inner = inner.backend, inner
 
     def cross(self, b: Array) -> Array:
-        backend, total, crossed = self.backend, self.backend.sum(b), self.inner.cross(b)
-        if self.shift is not None:
-            crossed = crossed - backend.adjoint(self.shift) * total
-        return backend.xp.concat([backend.cast(total, crossed.dtype), crossed], axis=1)
+        backend, crossed = self.backend, self.inner.cross(b)
+        return backend.xp.concat([backend.cast(backend.sum(b), crossed.dtype), crossed], axis=1)
 
     def times(self, x: Array, offset: Array = None) -> Array:
-        backend, first, slopes = self.backend, x[:, :1, :], x[:, 1:, :]
-        if self.shift is not None:
-            at_origin = first - self.shift @ backend.cast(slopes, self.shift.dtype)
-            first = backend.cast(at_origin, x.dtype)
-        return self.inner.times(slopes, first if offset is None else first + offset)
+        first = x[:, :1, :]
+        return self.inner.times(x[:, 1:, :], first if offset is None else first + offset)

@@ -9,7 +9,6 @@ for working coefficients z, where `level` is the shift of the targets.
 """
 
 import math
-from typing import NamedTuple
 
 from ..backends import Array
 from . import exact
@@ -74,18 +73,6 @@ def centred(problem: Problem) -> Problem:
     if not problem.intercept:
         return problem
     return problem._replace(matrix=centre(problem, problem.matrix))
-
-
-class SmallShift(NamedTuple):
-    """The test that no column's shift exceeds its spread about it. `squares` are the squared
-    lengths of the shifted columns, of which the first is the ones'."""
-
-    shift: Array
-    squares: Array
-
-    def failed(self) -> Array:
-        mass, spreads = self.squares[:, :1, :], self.squares[:, 1:, :]
-        return ~(mass * abs(self.shift.mT) ** 2 <= spreads)
 
 
 def ones(block: Block) -> Array:

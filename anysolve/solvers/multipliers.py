@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ..backends import ALL, Array, Backend
 from .batching import stack
-from .coordinates import unshifted
 from .passes import Block, Sums, sweep
 from .problem import Columns, Problem
 from .sums import COLUMNS_A_TARGET, joint_gram, parts_of_joint_gram
@@ -24,8 +23,6 @@ class Multipliers(NamedTuple):
     #: x alone where Q is the rows themselves; Z and x; or for few targets, the one matrix [Z, x].
     arrays: tuple[Array, ...]
     joined: bool
-    #: They apply to rows that are not shifted.
-    at_origin: bool = False
 
     @classmethod
     def of(cls, problem: Problem, basis: Array, x: Array) -> "Multipliers":
@@ -35,16 +32,9 @@ class Multipliers(NamedTuple):
             return cls((basis, x), joined=False)
         return cls((stack(problem.backend, [basis, x], 2),), joined=True)
 
-    def to_origin(self, problem: Problem) -> "Multipliers":
-        cast = problem.backend.cast
-        arrays = (cast(unshifted(problem, cast(z, problem.dtype)), z.dtype) for z in self.arrays)
-        return self._replace(arrays=tuple(arrays), at_origin=True)
-
     def sums(self, problem: Problem, targets: Columns) -> Sums:
         backend, dtype, n, k = problem.backend, self.arrays[0].dtype, problem.columns, targets.width
         held = backend.eps(targets.data.dtype) >= backend.eps(dtype)  # or shift before rounding
-        if self.at_origin:
-            problem = problem._replace(matrix=problem.matrix._replace(shift=None), small_shift=True)
 
         def values(block: Block) -> Array:
             return backend.cast(block.read(targets, dtype if held else problem.dtype), dtype)
@@ -63,7 +53,7 @@ class Multipliers(NamedTuple):
             both = backend.subtract_from(values(block), both, (ALL, ALL, slice(n, None)))
             return joint_gram(block, block.weighted(both, in_place=True), k)
 
-        preconditioned = partial(sweep, scratch=n + 4 * k, dtype=dtype, as_operand=True)
+        preconditioned = partial(sweep, scratch=n + 4 * k, dtype=dtype)
         if self.joined:
             sums = preconditioned(problem._replace(exact_squares=True), joined)
             return parts_of_joint_gram(problem, k, *sums)

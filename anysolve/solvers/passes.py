@@ -23,20 +23,14 @@ _ONE_BLOCK = 1 << 16
 def has_border(problem: Problem) -> bool:
     """Whether to leave the ones out of a block. The rest is then shifted in one sweep of memory,
     and keeps the width that the caller's library aligned."""
-    large = problem.intercept and problem.rows >= _BORDERED_ROWS and problem.matrix.batch == 1
-    return (large or problem.small_shift) and problem.constant is None
+    large = problem.intercept and problem.rows >= _BORDERED_ROWS
+    return large and problem.constant is None and problem.matrix.batch == 1
 
 
-def _defers_shift(problem: Problem, dtype: DType) -> bool:
-    """Whether an operand is the caller's rows as they are, and its products take the shift."""
-    return problem.small_shift and dtype != problem.dtype
-
-
-def _stays_half(problem: Problem, dtype: DType) -> bool:
-    """Whether an operand's values are still those that came in half precision."""
-    matrix = problem.matrix
-    unchanged = matrix.scale is None and (not problem.intercept or _defers_shift(problem, dtype))
-    return unchanged and problem.backend.eps(matrix.data.dtype) > SINGLE
+def _stays_half(problem: Problem) -> bool:
+    """Whether the working rows still have the values that came in half precision."""
+    unchanged = problem.matrix.scale is None and not problem.intercept
+    return unchanged and problem.backend.eps(problem.matrix.data.dtype) > SINGLE
 
 
 class Block:
@@ -100,15 +94,10 @@ class Block:
 
     def operand(self, dtype: DType) -> Operand:
         """`matrix`, for products from the right and with its adjoint."""
-        problem, backend, matrix = self.problem, self.problem.backend, self.problem.matrix
-        if problem.intercept and not has_border(problem):
-            return backend.operand(self.matrix(dtype))
-        deferred = _defers_shift(problem, dtype)
-        rows = self.read(matrix._replace(shift=None) if deferred else matrix, dtype)
-        inner = backend.operand(rows, from_half=_stays_half(problem, dtype))
-        if not problem.intercept:
-            return inner
-        return BorderedOperand(backend, inner, matrix.shift if deferred else None)
+        problem, backend = self.problem, self.problem.backend
+        if has_border(problem):
+            return BorderedOperand(backend.operand(self.read(problem.matrix, dtype)))
+        return backend.operand(self.matrix(dtype), from_half=_stays_half(problem))
 
     def augmented(self, targets: Columns, dtype: DType) -> Array:
         """[A, b] as one new block, for rows that are shifted as they are read."""
@@ -166,22 +155,13 @@ def copies(problem: Problem, dtype: DType) -> int:
     return loaded + problem.masked + (problem.weights is not None)
 
 
-def _operand_copies(problem: Problem, dtype: DType) -> int:
-    """The same for `Block.operand`, with the two parts that it may be split into."""
-    shifted = problem.intercept and not _defers_shift(problem, dtype)
-    loaded = shifted or problem.matrix.data.dtype != dtype
-    split = problem.backend.splits(dtype) and not _stays_half(problem, dtype)
-    return loaded + problem.masked + 2 * split
-
-
-def _height(problem: Problem, batch: int, scratch: int, dtype: DType, as_operand: bool) -> int:
+def _height(problem: Problem, batch: int, scratch: int, dtype: DType) -> int:
     """The rows of one block."""
     backend, columns = problem.backend, problem.columns
     if backend.accelerated:  # where the matrix is read in place, a block can be all of it
-        splits = backend.splits(dtype)
-        held = copies(problem, dtype) + 2 * splits
-        held = _operand_copies(problem, dtype) if as_operand else held
-        scratch = scratch * (1 + splits) + columns * held
+        if backend.splits(dtype):
+            scratch = 2 * (scratch + columns)
+        scratch += columns * copies(problem, dtype)
     return backend.block_rows(batch * problem.rows, columns, scratch, dtype)
 
 
@@ -195,20 +175,18 @@ def sweep(
     dtype: DType = None,
     batch: int | None = None,
     least_rows: int = 0,
-    as_operand: bool = False,
 ) -> Sums:
     """Apply `step` to each block, and add up (or `combine`) the results of each member.
 
     `step` returns new arrays, and makes `scratch` temporary elements of `dtype` for a row. `batch`
-    is the number of members that differ in what it reads, and `as_operand` says that it reads the
-    matrix only through `Block.operand`.
+    is the number of members that differ in what it reads.
     """
     backend, total = problem.backend, problem.rows
     batch = problem.batch if batch is None else batch
     if batch * total * (problem.columns + scratch) <= _ONE_BLOCK:
         return step(Block(problem))
     dtype = problem.dtype if dtype is None else dtype
-    height = max(_height(problem, batch, scratch, dtype, as_operand), least_rows)
+    height = max(_height(problem, batch, scratch, dtype), least_rows)
     if batch * total <= height:
         return step(Block(problem))
 

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from ..backends import DType, is_double
-from .passes import has_border
 from .problem import Problem
 
 #: From this many columns, a CPU takes longer over a float64 Gram matrix than over a float32 one
@@ -21,8 +20,6 @@ _PRECONDITIONED_COLUMNS = (64, 10), (300, 128)
 _GPU_PRECONDITIONED_WORK = 1 << 30
 #: This many take 7 ms in an RTX 4090's float64, as long as about a thousand launches.
 _GPU_NULL_SPACE_WORK = 1 << 32
-#: Copying this many elements takes an RTX 4090 as long as the launches that avoid it.
-_GPU_DEAR_COPY = 1 << 22
 #: A float32 Gram matrix seldom serves a covariance, so a CPU first tries it on this many rows for
 #: each column, if they are at most a sixth of all.
 SAMPLED_ROWS_A_COLUMN, _SAMPLE_FROM = 4, 6
@@ -136,14 +133,6 @@ def preconditions_in_single(problem: Problem, targets: int, policy: Policy) -> b
     if backend.fast_float64:
         return not backend.accelerated and rows >= _SAMPLE_FROM * SAMPLED_ROWS_A_COLUMN * columns
     return rows * columns**2 >= _GPU_PRECONDITIONED_WORK
-
-
-def copy_is_dear(problem: Problem) -> bool:
-    """Whether a card's float32 passes would gain from leaving the rows unshifted. Half precision
-    is copied anyway, but then needs no split."""
-    backend, single = problem.backend, single_dtype(problem)
-    saves = problem.matrix.data.dtype == single or backend.splits(single)
-    return saves and has_border(problem) and problem.rows * problem.columns >= _GPU_DEAR_COPY
 
 
 def saves_a_large_gram(problem: Problem) -> bool:

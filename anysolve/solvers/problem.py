@@ -68,8 +68,6 @@ class Problem(NamedTuple):
     stacked_ridge: bool = False
     #: It is the transpose of a wide problem, so its own coefficients are not the caller's.
     is_dual: bool = False
-    #: No column's shift exceeds its spread, so float32 products need no shifted copy of the rows.
-    small_shift: bool = False
     #: Float32 values are squared in working precision, since an F test takes a difference of sums.
     exact_squares: bool = False
 

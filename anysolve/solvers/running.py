@@ -15,12 +15,11 @@ from typing import NamedTuple
 from ..backends import SINGLE, Array, Backend, DType
 from . import cholesky
 from .batching import stack
-from .coordinates import SmallShift
 from .host import Bound, Test, failures, inspect
 from .multipliers import Multipliers, sums_of
 from .norms import or_one, tiniest, two_norm
 from .passes import Block, Sums
-from .precision import Policy, copy_is_dear, single_dtype, tries_single
+from .precision import Policy, single_dtype, tries_single
 from .problem import Columns, Problem, RightHandSide
 from .reduced import MERGE_ULPS, Reduced, mass_of
 from .sums import gradient, normal_equations
@@ -103,24 +102,16 @@ class Running(NamedTuple):
 
 
 class _Figures(NamedTuple):
-    """What decides the route for a factor: its 1/σₙ and D, ‖Dx‖, the residual sum and the shift."""
+    """What decides the route for a factor: its 1/σₙ and D, ‖Dx‖, and the residual sum."""
 
     inverse_norm: Array
     lengths: Array
     size: Array
     rss: Array
-    shift: Array
 
     @classmethod
-    def of(cls, backend: Backend, inverse: Array, D: Array, x: Array, *given: Array) -> "_Figures":
-        return cls(two_norm(backend, inverse, scales=D), D, backend.norms(D * x), *given)
-
-    def multipliers(self, near: Backend, problem: Problem, plain: Multipliers) -> Multipliers:
-        """For later chunks, which need no shifting if the shift is small."""
-        narrow = plain.arrays[0].dtype != problem.dtype
-        small = SmallShift(self.shift, self.lengths**2)
-        spares_a_copy = narrow and copy_is_dear(problem) and _hold(near, small)
-        return plain.to_origin(problem) if spares_a_copy else plain
+    def of(cls, backend: Backend, inverse: Array, D: Array, x: Array, rss: Array) -> "_Figures":
+        return cls(two_norm(backend, inverse, scales=D), D, backend.norms(D * x), rss)
 
     def tests(self, problem: Problem, route: Route, *, weighted: bool) -> list[Test]:
         reach = problem.eps**_REACH_POWER if route.exact and not weighted else SINGLE_REACH
@@ -159,10 +150,6 @@ def is_weighted_and_coarse(problem: Problem) -> bool:
 
 def _hold(near: Backend, *tests: Test) -> bool:
     return not near.flags(failures(near, tests))[0]
-
-
-def _with_shift(problem: Problem, shift: Array) -> Problem:
-    return problem._replace(matrix=problem.matrix._replace(shift=shift))
 
 
 def _rounded_to_single(problem: Problem, x: Array) -> Array:
@@ -206,7 +193,7 @@ def begin(problem: Problem, targets: Columns, policy: Policy) -> Running | None:
         own.append(Bound(departure, _MOST_DEPARTURE))
     else:
         sums = gram, *gradient(problem, RightHandSide(targets), x)
-    figures = _Figures.of(backend, wide_inverse, lengths, x, sums[2], problem.matrix.shift)
+    figures = _Figures.of(backend, wide_inverse, lengths, x, sums[2])
 
     near, (figures, tests, column_rounding) = inspect(
         backend, (figures, tuple(own), problem.column_rounding)
@@ -218,7 +205,7 @@ def begin(problem: Problem, targets: Columns, policy: Policy) -> Running | None:
     frame = _settled(near, frame._replace(column_rounding=problem.column_rounding), column_rounding)
     on_host = float(near.xp.max(figures.inverse_norm)), 1.0, problem.rows, weighted
     parts = basis, backend.cast(x, dtype), sums, backend.diagonal(sums[0])
-    return Running(route, frame, *parts, *on_host, figures.multipliers(near, problem, multipliers))
+    return Running(route, frame, *parts, *on_host, multipliers)
 
 
 class _Renewal(NamedTuple):
@@ -244,7 +231,7 @@ class _Renewal(NamedTuple):
             reduced = reduced.shifted(backend, shift, level)
         inverse, lengths = backend.invert_upper(reduced.R), backend.squares(reduced.R).mT ** 0.5
         x = inverse @ reduced.projected
-        figures = _Figures.of(backend, inverse, lengths, x, reduced.rss, reduced.shift)
+        figures = _Figures.of(backend, inverse, lengths, x, reduced.rss)
         return cls(reduced, inverse, x, figures, weighted)
 
     def running(
@@ -265,9 +252,7 @@ class _Renewal(NamedTuple):
         frame = reduced._replace(R=None, projected=None, rss=None)
         parts = basis, x, (gram, moments, squares + reduced.rss), backend.diagonal(gram)
         on_host = float(near.xp.max(seen.inverse_norm)), 1.0, rows, weighted
-        problem = _with_shift(problem, frame.shift)
-        multipliers = seen.multipliers(near, problem, Multipliers.of(problem, basis, x))
-        return Running(route, frame, *parts, *on_host, multipliers)
+        return Running(route, frame, *parts, *on_host, Multipliers.of(problem, basis, x))
 
 
 def resume(
@@ -289,7 +274,7 @@ def extend(running: Running, problem: Problem, targets: Columns, policy: Policy)
         weighted and running.inverse_norm > SINGLE_REACH
     ):
         return None
-    problem = _with_shift(problem, frame.shift)
+    problem = problem._replace(matrix=problem.matrix._replace(shift=frame.shift))
     added = running.multipliers.sums(problem, targets._replace(shift=frame.level))
     sums = tuple(old + new for old, new in zip(running.sums, added, strict=True))
     mass = frame.mass + (problem.rows if problem.weights is None else mass_of(problem))

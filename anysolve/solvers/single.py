@@ -3,16 +3,14 @@
 from ..backends import SINGLE, Array, is_double
 from . import cholesky, tolerances
 from .attempt import Attempt
-from .coordinates import SmallShift
-from .factor import Factor, Start
-from .host import Bound, Test, inspect
+from .factor import Factor
+from .host import Bound, Test
 from .norms import tiniest, two_norm
 from .passes import Block
 from .precision import (
     SAMPLED_ROWS_A_COLUMN,
     Policy,
     bulk_dtype,
-    copy_is_dear,
     preconditions_in_single,
     saves_a_large_gram,
     single_dtype,
@@ -64,16 +62,6 @@ def _sample_refuses(problem: Problem, limit: float) -> bool:
     return backend.flags(_unbiased(problem, inverse_norm, limit).failed())[0]
 
 
-def _noting_small_shift(start: Start) -> Start:
-    """Ask whether later passes can do without a shifted copy of the rows, if that would pay."""
-    factor, problem = start.factor, start.factor.problem
-    if not copy_is_dear(problem):
-        return start
-    near, test = inspect(problem.backend, SmallShift(problem.matrix.shift, factor.squares))
-    problem = problem._replace(small_shift=not near.flags(test.failed())[0])
-    return start._replace(factor=factor._replace(problem=problem))
-
-
 def rounded_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     """The normal equations from TF32 products, for one target: its steps need no split either."""
     problem, targets = attempt.problem, attempt.rhs.targets
@@ -83,7 +71,6 @@ def rounded_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     if policy.accurate_factor or not (alone and tries_single(problem, 1, policy)):
         return None
     start = cholesky.rounded_cholesky(problem, attempt.rhs, single_dtype(problem))
-    start = _noting_small_shift(start)
     # Rows that are off by u change each direction's length by up to u/σₙ, and its square by twice.
     clear = Bound(start.factor.inverse_norm, tolerances.SINGLE_CONTRACTION / (2 * tolerances.TF32))
     contracts = cholesky.contracts(start.factor, tolerances.SINGLE_CONTRACTION)
@@ -109,8 +96,6 @@ def single_gram(attempt: Attempt, policy: Policy) -> Attempt | None:
     tests = *_resolves(start.factor, limit), *in_range
     if start.factor.dtype != single:  # a float64 Gram matrix is the cheapest remedy
         return attempt.tried(start, policy, *tests)
-    if policy.steps is None:
-        start = _noting_small_shift(start)
     # Here it is so dear that CholeskyQR2, which is tested afterwards, is worth a poor chance.
     preconditions = cholesky.within_single_reach(start.factor), *in_range
     reusable = start.factor if saves_a_large_gram(problem) else None

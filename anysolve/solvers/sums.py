@@ -58,7 +58,7 @@ def _gram_rows(problem: Problem, dtype: DType) -> int:
 def _can_augment(problem: Problem, targets: Columns, dtype: DType) -> bool:
     """Whether the rows are copied anyway, and the targets' products cost less than a reread."""
     backend, columns, k = problem.backend, problem.columns, targets.width
-    if problem.constant is not None or backend.rounds:  # the sum of b must be exact
+    if problem.constant is not None:
         return False
     copied, narrow = copies(problem, dtype) > 0, columns + k <= _AUGMENTED_COLUMNS
     shared = targets.batch > problem.matrix.batch
@@ -73,10 +73,10 @@ def _can_augment(problem: Problem, targets: Columns, dtype: DType) -> bool:
 
 
 def joint_gram(block: Block, both: Array, targets: int) -> Sums:
-    """The Gram matrix of [A, b]; and in float32, where its diagonal is too rough for that, ‖b‖²."""
+    """The Gram matrix of [A, b]; and ‖b‖², where its diagonal is too rough for that."""
     problem, backend = block.problem, block.problem.backend
     whole = backend.cast(backend.operand(both).gram(), problem.dtype)
-    if both.dtype == problem.dtype:
+    if both.dtype == problem.dtype or not problem.exact_squares:
         return (whole,)
     return whole, block.squares(both[:, :, problem.columns : problem.columns + targets])
 
@@ -195,9 +195,7 @@ def project(
 
     scratch, batch = 2 * _target_scratch(problem, targets, dtype), problem.distinct(targets)
     least = 0 if copies(problem, dtype) else _STREAMED_ELEMENTS // (problem.columns + scratch)
-    found = sweep(
-        problem, step, scratch=scratch, dtype=dtype, batch=batch, least_rows=least, as_operand=True
-    )
+    found = sweep(problem, step, scratch=scratch, dtype=dtype, batch=batch, least_rows=least)
     return rhs._replace(moments=found[0], squares=found[1] if squares else None)
 
 
@@ -218,8 +216,7 @@ def preconditioned_gram(
         rows = block.weighted(block.present(times_basis(block)), in_place=True)
         return (backend.cast(backend.operand(rows).gram(), problem.dtype),)
 
-    scratch = basis.shape[2] * (1 + (problem.weights is not None))
-    (gram,) = sweep(problem, step, scratch=scratch, dtype=dtype, as_operand=True)
+    (gram,) = sweep(problem, step, scratch=basis.shape[2], dtype=dtype)
     if problem.penalty is None:
         return gram
     ridge_rows = backend.cast(backend.xp.sqrt(problem.penalty) * basis, dtype)
@@ -243,7 +240,7 @@ def gradient(problem: Problem, rhs: RightHandSide, x: Array) -> Sums:
         return backend.cast(descent, problem.dtype), block.squares(block.weighted(residual))
 
     scratch = (2 + backend.accelerated + problem.exact_squares) * x.shape[2]
-    descent, rss = sweep(problem, step, scratch=scratch, dtype=dtype, as_operand=True)
+    descent, rss = sweep(problem, step, scratch=scratch, dtype=dtype)
     if problem.penalty is not None:
         descent = descent - problem.penalty * backend.cast(x, problem.dtype)
     return descent if rhs.linear is None else descent + rhs.linear, rss

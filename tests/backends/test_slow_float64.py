@@ -19,7 +19,6 @@ pytestmark = pytest.mark.family("torch")
 def small_problems_count_as_large(monkeypatch):
     monkeypatch.setattr(precision, "_GPU_SINGLE_WORK", 0)
     monkeypatch.setattr(precision, "_GPU_NULL_SPACE_WORK", 0)
-    monkeypatch.setattr(precision, "_GPU_DEAR_COPY", 0)
 
 
 @contextmanager
@@ -135,9 +134,7 @@ WITHIN_REACH = [
     Case(cond=100, weighted=True, intercept=True),
     Case(cond=30, targets=40),
     Case(cond=30, targets=40, ridge=1.0, intercept=True, dtype="bfloat16"),
-    Case(cond=100, intercept=True, offset=0.4, order="sorted", weighted=True),
-    Case(cond=30, targets=40, ridge=1.0, intercept=True, dtype="bfloat16", offset=0.4),
-    Case(columns=130, cond=30, targets=5, ridge=1.0, intercept=True, offset=0.4),
+    Case(columns=130, cond=30, targets=5, ridge=1.0, intercept=True),
     Case(rows=3000, members=3, cond=100, weighted=True),
     Case(rows=9000, columns=130, cond=100),
     Case(cond=100, order="sorted", intercept=True),
@@ -245,15 +242,6 @@ def test_f_tests_of_many_rows_that_explain_nothing(card, rng, streamed, tf32):
     np.testing.assert_allclose(found, statistics(anysolve.fit, X.astype(float), y), atol=2e-3)
 
 
-def test_rows_are_shifted_only_once_if_their_mean_is_small(card, rng):
-    def copies(offset):
-        case = Case(columns=70, cond=30, intercept=True, offset=offset)
-        data = case.draw(rng)
-        return card.record(lambda: case.solve(*data)).bytes_moved / (2 * data[0].nbytes)
-
-    assert copies(0.4) < copies(3) - 1.5
-
-
 @pytest.mark.parametrize("method", ["cholesky", "qr"])
 @pytest.mark.parametrize("cond", [3, 1000, 1e5])
 def test_named_methods(card, rng, method, cond):
@@ -333,7 +321,7 @@ def test_a_direction_that_float32_products_cannot_see_is_kept(card, rng, tf32):
         Case(cond=30, weighted=True, ridge=0.5, intercept=True, targets=6),
         Case(cond=100, targets=30, noise=0.01),
         Case(cond=30, targets=30, intercept=True, offset=10),
-        Case(cond=3, intercept=True, offset=0.4),
+        Case(cond=3),
         replace(WIDE, ridge=0.1),
     ],
     ids=str,

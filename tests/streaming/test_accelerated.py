@@ -23,7 +23,6 @@ def gpu(request, monkeypatch):
     from benchmarks.simulated_cuda import SimulatedCuda
 
     monkeypatch.setattr("anysolve.solvers.precision._GPU_SINGLE_WORK", 0)
-    monkeypatch.setattr("anysolve.solvers.precision._GPU_DEAR_COPY", 0)
     monkeypatch.setattr("anysolve.solvers.reduction._LEAST_ELEMENTS", ROWS * COLUMNS)
     card, _, tf32 = getattr(request, "param", "RTX4090").partition(" ")
     matmul = torch.backends.cuda.matmul
@@ -89,21 +88,6 @@ def test_short_and_very_long_chunks_are_one_sync_too(gpu, rng):
     assert {cost.syncs for cost in costs} == {1}
     assert not any("linalg_qr" in cost.operations for cost in costs)
     assert_accurate(stream.fit(), X, y)
-
-
-@pytest.mark.parametrize(
-    ("gpu", "dtype"),
-    [("RTX4090", np.float32), ("RTX4090 TF32", np.float32), ("RTX4090 TF32", np.float16)],
-    indirect=["gpu"],
-)
-def test_rows_with_a_small_mean_are_not_shifted(gpu, rng, dtype):
-    """The later chunks are too short to have a border of their own, and Z is renewed."""
-    X, y = problem(rng, 40)
-    X, edges = (X - 0.5 + 0.5 * X.std(axis=0)).astype(dtype), [4096, 6144, 8192]
-    (stream, costs), (_, shifted) = (run(gpu, rows, y, edges=edges) for rows in (X, X + 5))
-    assert costs[1].bytes_moved < shifted[1].bytes_moved
-    stream.update(gpu.put(X[:ROWS]), gpu.put(y[:ROWS]))
-    assert_accurate(stream.fit(), np.r_[X, X[:ROWS]], np.r_[y, y[:ROWS]])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
