@@ -16,6 +16,8 @@ from .fitted import Fitted
 
 #: A power of eps. Two fits of one target agree on its sum of squares to half their digits.
 _SAME_SUM_POWER = 0.5
+#: One ulp of a residual sum may move an F statistic by this much, or by this share if F is over 1.
+_MOST_ROUNDING_IN_F = 5e-3
 
 
 class Dropped(NamedTuple):
@@ -174,4 +176,12 @@ def compare(fit: Fitted, smaller: Fitted) -> tuple[np.ndarray, np.ndarray]:
             "those parameters to wald_test."
         )
     df = np.where(df > 0, df, np.nan)
-    return inference.f_test(np.maximum(extra, 0) / df / inference.variance, df)
+    eps = max(NUMPY.eps(each.state.rss.dtype) for each in (fit, smaller))
+    statistic = np.maximum(extra, 0) / df / inference.variance
+    if np.any(eps * inference.df_resid / df > _MOST_ROUNDING_IN_F * np.maximum(statistic, 1)):
+        raise InferenceError(
+            "Cannot give compare: on a device without float64, the difference of two sums over so "
+            "many rows is lost in their rounding. Pass the parameters that smaller leaves out to "
+            "wald_test."
+        )
+    return inference.f_test(statistic, df)

@@ -73,13 +73,23 @@ def counts(backend: Backend, value: int | Array, batch: int = 1) -> Array:
     return backend.xp.sum(backend.cast(value, backend.index_dtype), axis=1, keepdims=True)
 
 
-def null_rss(problem: Problem, rhs: RightHandSide, mass: Array) -> Array:
-    """‖√W·b‖² less what the intercept alone explains. `mass` is the squared length of the ones."""
+def null_rss(problem: Problem, rhs: RightHandSide, mass: Array, x: Array, rss: Array) -> Array:
+    """‖√W·b‖² less what the intercept alone explains. `mass` is the squared length of the ones, and
+    the scalar `rss` what the working solution x leaves."""
     backend = problem.backend
-    if rhs.targets is None or not problem.intercept:
+    if rhs.targets is None:
         return rhs.squares
-    about_shift, along_ones = backend.scalar(rhs.squares), rhs.moments[:, :1, :]
-    about_mean = about_shift - backend.inner(along_ones, along_ones) / backend.scalar(mass)
+    about_shift = total = backend.scalar(rhs.squares)
+    if not backend.has_float64 and problem.penalty is None and rhs.linear is None:
+        # An F test subtracts rss. Where that leaves little, the two must share their rounding.
+        summed = rss + backend.inner(x, rhs.moments)
+        bias = tolerances.gram_bias(problem.eps, backend.run_length(problem.columns, problem.dtype))
+        agrees = abs(summed - total) <= bias * total  # as it need not if x is ill-determined
+        total = backend.xp.where(agrees & (total < 2 * rss), summed, total)
+    if not problem.intercept:
+        return backend.batched(total)
+    along_ones = rhs.moments[:, :1, :]
+    about_mean = total - backend.inner(along_ones, along_ones) / backend.scalar(mass)
     is_rounding = about_mean <= tolerances.constant_spread(problem.eps) * about_shift
     return backend.batched(backend.overwrite(about_mean, is_rounding, 0.0))
 

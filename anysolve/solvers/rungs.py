@@ -15,7 +15,7 @@ from .host import Bound, Test, failures
 from .precision import Policy
 from .problem import Problem
 from .qr import qr, triangulate
-from .rank import deficient
+from .rank import deficient, guessed
 from .single import in_single_range, rounded_gram, single_gram, single_preconditioner
 from .svd import svd
 from .tall import Tall, start_from
@@ -115,12 +115,12 @@ def null_space(attempt: Attempt, policy: Policy) -> Attempt | None:
     failed = attempt.gram_factor
     if failed is None or policy.rcond is not None:
         return None
-    backend = attempt.problem.backend
+    backend, guess = attempt.problem.backend, guessed.from_gram
     if failed.dtype != attempt.problem.dtype:  # the ladder has screened only for float64's range
-        out_of_range = failures(backend, in_single_range(failed, attempt.rhs))
-        if backend.flags(out_of_range)[0]:
+        if backend.flags(failures(backend, in_single_range(failed, attempt.rhs)))[0]:
             return None
-    found = deficient.from_gram(failed, attempt.rhs, policy)
+        guess = guessed.from_single_gram
+    found = guess(failed, attempt.rhs, policy)
     return found and attempt._replace(solver=found[0], start=found[1], tests=found[2])
 
 

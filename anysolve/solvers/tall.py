@@ -64,7 +64,8 @@ class Tall(NamedTuple):
             return to_caller(problem, rhs, Answer(x, residual))
         error = relative_error(factor, now, problem.backward_error)
         error = backend.batched(backend.overwrite(error, now.estimate.size == 0, 0.0))  # 0 is exact
-        sums_of_squares = backend.batched(now.estimate.rss), null_rss(problem, rhs, mass(factor))
+        rss = now.estimate.rss
+        sums_of_squares = backend.batched(rss), null_rss(problem, rhs, mass(factor), now.x, rss)
         level = None if rhs.level is None else now.x[:, :1, :] + rhs.level
         return to_caller(problem, rhs, Answer(x, residual, error, *sums_of_squares, level))
 

@@ -53,3 +53,12 @@ def test_robust_errors_with_a_row_of_unit_leverage(card, rng):
             return anysolve.fit(X, y, cov_type="HC3").stderr
 
     assert_allclose(run(card, errors, X, y), errors(X, y), rtol=1e-3)
+
+
+def test_f_tests_of_many_rows_are_right_or_refused(card, rng):
+    X, y = rng.standard_normal((400_000, 4), np.float32), np.float32(rng.random(400_000) < 0.3)
+    on_card = [torch.tensor(x).cuda() for x in (X, y)]
+    full, smaller = anysolve.fit(*on_card), anysolve.fit(on_card[0][:, :3], on_card[1])
+    assert_allclose(float(full.fvalue), anysolve.fit(X, y).fvalue, atol=0.02)
+    with pytest.raises(anysolve.InferenceError, match="wald_test"):
+        full.compare(smaller)

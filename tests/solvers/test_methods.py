@@ -159,7 +159,7 @@ RUNGS = {
     "independent_columns": lambda rng: (exactly(rng, 4, 9, 1e10), {}),
 }
 #: Tested in `backends/test_slow_float64.py`.
-ON_A_CARD = ["rounded_gram"]
+ON_A_CARD = ["qr_from_single_gram", "rounded_gram"]
 
 
 def test_every_rung_has_a_case():

@@ -1,15 +1,12 @@
-"""Three ways to factor a matrix that may have dependent columns. Each returns its solver and the
-first solution on the independent columns."""
+"""Factor a tall or a wide matrix whose spectrum shows dependent columns. Each function returns its
+solver and the first solution on the independent columns."""
 
-import math
-
-from ...backends import Array, Backend
+from ...backends import Array
 from .. import cholesky, coordinates, rank_rule, spectrum, sums, tolerances
 from ..answer import counts
 from ..batching import stack, take_rows
 from ..factor import Factor, Start
-from ..host import Bound, Test
-from ..norms import or_one, probe
+from ..norms import or_one
 from ..passes import Block
 from ..precision import Policy
 from ..problem import Columns, Problem, RightHandSide
@@ -17,17 +14,9 @@ from ..qr import Triangle, qr, triangulate
 from ..screening import screen
 from ..spectrum import Spectrum
 from ..svd import svd
-from ..tall import Tall, start_from
 from .minimum_norm import MinimumNorm, Shortest, combinations, fit_columns
 from .null_space import NullVectors, unexplained
 from .pivoting import independent_columns
-
-#: A null eigenvalue of a Gram matrix is within this many times the matrix's own rounding.
-_GRAM_NOISE_MARGIN = 100
-#: A float32 one leaves no room for a gap. Over this many times its rounding it can be factored.
-_SINGLE_NOISE_MARGIN = 4
-#: From this many columns, inverse iteration for a few eigenvectors is cheaper than finding all.
-_MANY_COLUMNS, _FEW_DIRECTIONS = 128, 16
 
 
 def _extremes(problem: Problem, kept: Array) -> tuple[int, int]:
@@ -46,93 +35,6 @@ def steadied(factor: Factor) -> Factor:
     inverse = problem.backend.xp.where(test.failed(), factor.inverse, better.inverse)
     parts = inverse, factor.squares, factor.sigma_max
     return Factor.of(problem, factor.method, *parts, keep=factor.keep)
-
-
-def _least_eigenpairs(backend: Backend, S: Array, count: int) -> tuple[Array, Array]:
-    """The `count` least eigenvalues, descending, and their vectors as rows.
-
-    Fewer than all come from inverse iteration with S + I, and so are good only where they lie far
-    under the others. Two steps then suffice for a guess.
-    """
-    xp, n, basis = backend.xp, S.shape[2], None
-    if count < n:
-        one = backend.full((1, 1, 1), 1, backend.floating(double=True))
-        inverse = backend.inverse_cholesky(backend.plus_diagonal(S, one))
-        image = probe(backend, n, S.dtype, count)
-        for _ in range(2):
-            image = inverse @ (backend.adjoint(inverse) @ image)
-        basis = backend.qr(xp.where(xp.isnan(image), 0.0, image))[0]
-        S = backend.adjoint(basis) @ (S @ basis)
-    values, vectors = backend.eigh(S)
-    vectors = vectors if basis is None else basis @ vectors
-    return xp.flip(values, axis=1)[..., None], xp.flip(backend.adjoint(vectors), axis=1)
-
-
-def from_gram(
-    failed: Factor, rhs: RightHandSide, policy: Policy
-) -> tuple[MinimumNorm, Start, tuple[Test, ...]] | None:
-    """Guess the null space from the eigenvectors of the Gram matrix, and test it on the rows.
-
-    Exact dependence among otherwise well-conditioned columns is the usual kind, and needs no QR.
-    None if no member's spectrum has such a gap. From a float32 Gram matrix, only a few null
-    directions are sought.
-    """
-    problem = rank_rule.with_exact_columns(failed.problem)
-    backend, xp, n = problem.backend, problem.backend.xp, problem.columns
-    gram, lengths = cholesky.with_ridge(problem, failed.gram), failed.lengths
-
-    # Scale each column so that an eigenvalue under 1 is either rounding of the input, or too small
-    # for a Gram factor of the remaining columns to be accepted.
-    sigma_max = backend.where(failed.sigma_max > 1, failed.sigma_max, 1.0)
-    rounding = rank_rule.cutoffs(problem, sigma_max) * coordinates.uncentred_lengths(
-        problem, lengths
-    )
-    narrow, run = failed.dtype != problem.dtype, backend.run_length(n, failed.dtype)
-    noise = tolerances.gram_rounding(backend.eps(failed.dtype), run) * sigma_max
-    resolved = math.sqrt(problem.eps / tolerances.gram_contraction(problem.eps))
-    resolved = (_SINGLE_NOISE_MARGIN * noise) ** 0.5 if narrow else resolved
-    divisors = or_one(backend, xp.maximum(resolved * lengths, rounding))
-    explained = xp.maximum((_GRAM_NOISE_MARGIN * noise) ** 0.5 * lengths, rounding) / divisors
-    scaled = gram / (divisors * divisors.mT)
-
-    searches = (_FEW_DIRECTIONS, n) if n >= _MANY_COLUMNS else (n,)
-    for count in searches[:1] if narrow else searches:
-        values, directions = _least_eigenpairs(backend, scaled, count)
-        kept = values > 1
-        is_noise = values <= backend.squares(directions * explained.mT, -1)
-        plausible = xp.all(kept | is_noise, axis=1, keepdims=True) & ~kept[:, -1:, :]
-        if problem.penalty is not None:
-            plausible = plausible & (problem.ridge == 0)
-        seen = backend.to_numpy(xp.where(plausible, counts(backend, kept), -1))
-        if not (seen == 0).any():  # or there may be more null directions than were looked for
-            break
-    if not (ranks := seen[seen >= 0] + (n - count)).size or (narrow and not seen.all()):
-        return None
-
-    least, most = int(ranks.min()), int(ranks.max())
-    pivots = independent_columns(problem, directions, kept, divisors, (least, most), n - count)
-    pivots = pivots._replace(keep=pivots.keep & plausible, active=pivots.active & plausible)
-    factor = cholesky.factor_columns(
-        failed._replace(problem=problem, sigma_max=sigma_max), pivots.keep
-    )
-    if narrow:  # only CholeskyQR2 can vouch for these columns
-        factor, worked = cholesky.cholesky_qr2(factor)
-        doubts = worked.failed() | cholesky.within_single_reach(factor).failed()
-    else:
-        doubts = cholesky.contracts(factor, tolerances.gram_contraction(problem.eps)).failed()
-    doubts = doubts | Tall(factor).rank_tests(policy)[0].failed()
-    nulls = NullVectors.of(factor, pivots, gram, n - least)
-    refuted = ~plausible | (doubts & kept[:, :1, :])  # a rank of zero leaves nothing to doubt
-    tests = Bound(backend.cast(refuted, problem.real_dtype), 0.0), nulls.are_null()
-    may_need_qr2 = policy.accurate_factor and not narrow  # a float32 factor has had it
-    if may_need_qr2 and backend.flags(cholesky.serves_covariance(factor).failed())[0]:
-        better, worked = cholesky.cholesky_qr2(factor)
-        inverse = xp.where(worked.failed(), factor.inverse, better.inverse)
-        factor = better._replace(inverse=inverse)
-    solver = nulls.solver(
-        problem, factor, nulls.cond(), truncated=rank_rule.truncates(problem, None)
-    )
-    return solver, start_from(factor, rhs), tests
 
 
 def from_triangle(
