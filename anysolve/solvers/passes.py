@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
 from ..backends import ALL, SINGLE, Array, DType
 from ..backends.operands import BorderedOperand, Operand
 from .batching import spread, stack
+from .centred_view import CentredView
 from .problem import Columns, Problem
 
 Sums = tuple[Array, ...]
@@ -51,11 +52,19 @@ class Block:
         """This block's members of an array that has a row for each member."""
         return x if self.members is None or x.shape[0] == 1 else x[self.members, ...]
 
-    def raw(self, columns: Columns) -> Array:
-        data = columns.data[:, self.rows or ALL, :]
-        if columns.members is None:
-            return data if self.members is None else self.pick(data)
-        return self.problem.backend.take(data, self.pick(columns.members))
+    def _members_of(self, columns: Columns, x: Array) -> Array:
+        if columns.members is None or x.shape[0] == 1:
+            return self.pick(x)
+        return self.problem.backend.take(x, self.pick(columns.members))
+
+    def raw(self, columns: Columns, dtype: DType = None) -> Array:
+        """`dtype` is only a wish, which rows that are made as they are read can grant."""
+        data, rows = columns.data, self.rows or ALL
+        if type(data) is CentredView:
+            return data.block(
+                rows, partial(self._members_of, columns), data.dtype if dtype is None else dtype
+            )
+        return self._members_of(columns, data[:, rows, :])
 
     def _scaled(self, columns: Columns, dtype: DType) -> Array:
         values = self.problem.backend.cast(self.raw(columns), dtype)
@@ -69,7 +78,7 @@ class Block:
 
     def _visible(self, columns: Columns, dtype: DType) -> Array:
         if columns.scale is None and not self.problem.masked:
-            return self.raw(columns)
+            return self.raw(columns, dtype)
         values = self._scaled(columns, dtype if columns.scale is None else self.problem.dtype)
         return self.present(values) if self.problem.masked else values
 
@@ -151,7 +160,8 @@ def _add(left: Sums, right: Sums) -> Sums:
 
 def copies(problem: Problem, dtype: DType) -> int:
     """How many copies of a block it takes to get its weighted rows in `dtype`."""
-    loaded = problem.intercept or problem.matrix.data.dtype != dtype
+    data = problem.matrix.data
+    loaded = problem.intercept or data.dtype != dtype or type(data) is CentredView
     return loaded + problem.masked + (problem.weights is not None)
 
 

@@ -12,7 +12,7 @@ constant column restores their rank; it is orthogonal to the others, and its coe
 import math
 from typing import NamedTuple
 
-from ..backends import ALL, Array
+from ..backends import Array
 from . import coordinates, exact, rank_rule, refine, sums, tall
 from .answer import Answer, Geometry, counts, to_caller
 from .batching import stack
@@ -20,11 +20,12 @@ from .cholesky import inverse_cholesky
 from .factor import Factor
 from .host import Bound, Test
 from .norms import or_one, two_norm
-from .passes import Block, Sums, per_row
+from .passes import Block, Sums
 from .precision import Policy
 from .problem import Columns, Problem, RightHandSide
 from .refine import Iterate
 from .screening import in_range
+from .transposing import transpose
 
 #: If the squared lengths of the columns are within this ratio, scaling them changes the condition
 #: number by at most 4, so AAᴴ itself tells it.
@@ -49,25 +50,7 @@ class Dual(NamedTuple):
 
     @classmethod
     def of(cls, given: Problem) -> "Dual":
-        problem = coordinates.centred(given._replace(masked=given.weights is not None))
-        backend, block = problem.backend, Block(problem)
-        if problem.weights is None and not problem.intercept and problem.matrix.scale is None:
-            rows, mean = block.raw(problem.matrix), None
-        else:
-            rows, mean = coordinates.about_mean(problem, problem.matrix, room=problem.intercept)
-        if mean is not None:
-            constant, mean = _constant_column(block, rows[:, :, 1:]), mean[:, :, 1:]
-            rows = backend.assign(rows, (ALL, ALL, slice(0, 1)), constant)
-        transposed = Problem(
-            *(backend, problem.batch, Columns(backend.adjoint(rows)), problem.dtype, problem.eps),
-            problem.rounding,
-            problem.column_rounding,
-            weights=_relative_penalties(problem),
-            penalty=_penalty(block, rows),
-            backward_error=problem.backward_error,
-            is_dual=True,
-        )
-        return cls(problem, transposed, mean, _column_squares(transposed, block.weights))
+        return cls(*transpose(given))
 
     @property
     def rank(self) -> Array:
@@ -310,7 +293,11 @@ class Dual(NamedTuple):
     def geometry(self) -> Geometry:
         """Every row is fitted exactly, so no coefficient can be estimated."""
         problem = self.problem
-        nothing = problem.backend.zeros((1, problem.columns, problem.rows), problem.dtype)
+        backend, shape = problem.backend, (1, problem.columns, problem.rows)
+        if backend.accelerated:  # a host's zeros take no memory until they are written
+            nothing = backend.xp.broadcast_to(backend.zeros((1, 1, 1), problem.dtype), shape)
+        else:
+            nothing = backend.zeros(shape, problem.dtype)
         geometry = Geometry(nothing, coordinates.caller_offsets(problem))
         if problem.penalty is not None:
             return geometry
@@ -322,51 +309,9 @@ class Dual(NamedTuple):
         return coordinates.rescaled(self.problem, inverse)
 
 
-def _relative_penalties(problem: Problem) -> Columns | None:
-    """λ/λⱼ, which is at least 1; and 1 for the constant column."""
-    if problem.penalty is None or not problem.uneven_ridge:
-        return None
-    return Columns(
-        problem.backend.where(problem.penalty != 0, problem.ridge / problem.penalty, 1.0)
-    )
-
-
-def _penalty(block: Block, rows: Array) -> Array:
-    """λW⁻¹. An absent row is a column of zeros in Aᴴ, and any penalty holds its y at zero."""
-    problem, backend, weights = block.problem, block.problem.backend, block.weights
-    xp, ridge = backend.xp, problem.ridge
-    if weights is None:
-        return None if ridge is None else xp.broadcast_to(ridge, (ridge.shape[0], problem.rows, 1))
-    penalty = xp.zeros_like(weights) if ridge is None else ridge / or_one(backend, weights)
-    return xp.where(weights > 0, penalty, or_one(backend, backend.frobenius(rows) ** 2))
-
-
-def _constant_column(block: Block, centred: Array) -> Array:
-    """As long as a typical row, so that its direction is neither the largest nor the least."""
-    problem, backend = block.problem, block.problem.backend
-    size = backend.batched(or_one(backend, backend.frobenius(centred) / problem.rows))
-    if problem.weights is None and problem.constant is None:
-        column = backend.xp.broadcast_to(size, (size.shape[0], problem.rows, 1))
-        return backend.cast(column, problem.dtype)
-    ones = coordinates.ones(block)
-    return ones * (size * problem.rows**0.5 / backend.frobenius(ones))
-
-
 def _mass(problem: Problem) -> Array:
     """The squared length of the weighted ones."""
     if problem.weights is None and problem.constant is None:
         return problem.rows
     block = Block(problem)
     return problem.backend.squares(block.weighted(coordinates.ones(block)))
-
-
-def _column_squares(transposed: Problem, weights: Array) -> Array:
-    backend = transposed.backend
-
-    def step(block: Block) -> Sums:
-        columns = block.matrix()
-        if weights is not None:
-            columns = columns * backend.xp.sqrt(block.pick(weights)).mT
-        return (backend.squares(columns, axis=-1),)
-
-    return per_row(transposed, step, scratch=transposed.columns)[0]
