@@ -16,6 +16,7 @@ them, `precision.py` and `tolerances.py` hold the policy, and `host.py` and `bat
 members. `single.py` has the float32 rungs, and `cholesky_qr.py` writes out a Q. `wide.py` turns a
 wide problem into a tall one, `rank/` handles dependent columns, and `extended.py` doubles the
 digits of a residual. `path.py` and `pencil.py` let many ridges share one decomposition.
+`whitened.py` has the float32 products of the models that read the rows again.
 
 `reduced.py` replaces rows by a triangle that stands for them. `reduction.py` does so for rows that
 come in chunks, on a GPU through `running.py` and `multipliers.py`. `moments.py`, `windows.py` and
@@ -37,7 +38,7 @@ from .constrained.rows import solve_constrained, solve_on_face
 from .coordinates import about_mean, centre, centred
 from .factor import Factor
 from .groups import METHODS_BY_COST
-from .host import inspect
+from .host import failures, inspect
 from .ladder import Solved
 from .moments import Moments, group_moments, solve_moments
 from .norms import lengths, or_one, power_of_two, probe
@@ -53,16 +54,24 @@ from .reduction import Reduction
 from .tall import Tall
 from .tolerances import DOUBTFUL, constant_spread
 from .triage import no_answer
+from .whitened import (
+    SUM_ROUNDING,
+    SingleProducts,
+    basis_rounding,
+    rough_solution,
+    whitens_in_single,
+)
 from .windows import window_moments
 
 __all__ = [
     "BATCH_ELEMENTS", "DOUBTFUL", "FEW_VECTORS", "HALF_ULPS", "INPUT_ULPS", "METHODS_BY_COST",
-    "WORKING_ULPS", "Answer", "Block", "Columns", "Conflict", "Constraints", "Factor", "Geometry",
-    "Moments", "Pencil", "Policy", "Problem", "Reduced", "Reduction", "Solved", "Solver", "Sums",
-    "Tall", "about_mean", "centre", "centred", "cholesky_qr_of", "constant_spread", "feasible",
-    "geometry_width", "group_moments", "inspect", "is_array", "lengths", "merge_rows", "no_answer",
-    "or_one", "per_row", "power_of_two", "probe", "range_sums", "range_triangles", "rebuild",
-    "reduce", "reduce_rows", "similar_sizes", "solve", "solve_again", "solve_constrained",
-    "solve_moments", "solve_on_face", "spread", "stack", "sweep", "take_rows", "window_moments",
-    "with_exact_columns",
+    "SUM_ROUNDING", "WORKING_ULPS", "Answer", "Block", "Columns", "Conflict", "Constraints",
+    "Factor", "Geometry", "Moments", "Pencil", "Policy", "Problem", "Reduced", "Reduction",
+    "SingleProducts", "Solved", "Solver", "Sums", "Tall", "about_mean", "basis_rounding", "centre",
+    "centred", "cholesky_qr_of", "constant_spread", "failures", "feasible", "geometry_width",
+    "group_moments", "inspect", "is_array", "lengths", "merge_rows", "no_answer", "or_one",
+    "per_row", "power_of_two", "probe", "range_sums", "range_triangles", "rebuild", "reduce",
+    "reduce_rows", "rough_solution", "similar_sizes", "solve", "solve_again", "solve_constrained",
+    "solve_moments", "solve_on_face", "spread", "stack", "sweep", "take_rows", "whitens_in_single",
+    "window_moments", "with_exact_columns",
 ]  # fmt: skip

@@ -2,13 +2,17 @@
 
 The residual of row i in the fit of the other rows is rᵢ / (1 - hᵢ). As the leverage hᵢ nears 1 both
 terms vanish into their rounding. Such rows are called doubtful, and really are left out.
+Where float64 is slow, tall rows first try the float32 products of `ridge_single.py`.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
 from ...backends import Array, Backend
+from ...backends.operands import Operand
 from ...solvers import (
+    SUM_ROUNDING,
     Block,
     Columns,
     Problem,
@@ -22,9 +26,12 @@ from ...solvers import (
 )
 from ..data import Data
 from .ridge_grid import Grid, Unpenalised, by_ridge, penalised_part, row_weights, runs, without
+from .ridge_single import MOST_RIDGES, Whitened
 
 #: r / (1 - h) is trusted while 1 - h keeps half its digits: while it is over this power of eps.
 _TRUSTED_POWER = 0.5
+#: From float32 products, while dividing by 1 - h costs about a digit at most.
+_LEAST_SINGLE_COMPLEMENT = 1 / 16
 
 
 def _divided(backend: Backend, residuals: Array, complement: Array, doubtful: Array) -> Array:
@@ -114,6 +121,53 @@ def _tall(grid: Grid, keep: bool, problem: Problem, targets: Columns, ridges: Ar
     return found, *per_row(problem, doubtful_rows, scratch=scratch)
 
 
+def _tall_in_single(
+    grid: Grid, keep: bool, problem: Problem, targets: Columns, ridges: Array
+) -> Sums:
+    """The same from float32 products, one for each ridge; or else `_tall`."""
+    backend, xp, k = problem.backend, problem.backend.xp, targets.width
+    many = ridges.shape[2] > MOST_RIDGES
+    if many or (whitened := Whitened.of(grid, problem, targets, ridges)) is None:
+        return _tall(grid, keep, problem, targets, ridges)
+    (gram, moments, _), single = whitened.sums(problem, targets), whitened.basis.dtype
+
+    def left_out(block: Block, Q: Operand, r: Array, inverse: Array, d: Array) -> Sums:
+        """The weighted squares of r / (1 - h) and of r / (1 - h)², and the former itself."""
+        leverage = backend.cast(backend.squares(Q.times(inverse), axis=-1), r.dtype)
+        complement = 1 - block.times_weights(leverage)
+        complement = backend.where(complement >= _LEAST_SINGLE_COMPLEMENT, complement, math.nan)
+        found = (r - Q.times(d)) / complement
+        weighted = block.weighted(found)
+        squares = backend.squares(weighted), backend.squares(weighted / complement)
+        return (*squares, found) if keep else squares
+
+    def for_ridges(ridges: Array) -> Sums:
+        inverse, d = whitened.changes(gram, moments, ridges)
+        fits, count = [backend.cast(x, single) for x in (inverse, d)], ridges.shape[2]
+
+        def step(block: Block) -> Sums:
+            Q, r = whitened.rows(block, targets)
+            Q, own = backend.operand(Q), [block.pick(x) for x in fits]
+            found = [left_out(block, Q, r, *(x[:, j, ...] for x in own)) for j in range(count)]
+            return tuple(xp.stack(list(each), axis=3) for each in zip(*found, strict=True))
+
+        scratch = 2 * problem.columns + 10 * k + keep * 4 * k * count
+        found = (per_row if keep else sweep)(problem, step, scratch=scratch, dtype=single)
+        errors, steeper, *rows = (xp.moveaxis(x, 3, 1) for x in found)
+        in_sums = SUM_ROUNDING * whitened.norms(xp.sqrt(backend.diagonal(gram)), d)
+        noise = whitened.noise + in_sums + whitened.norms(whitened.rounding, d)
+        return xp.sum(errors, axis=2), xp.sum(steeper, axis=2), noise, *rows
+
+    errors, steeper, noise, *rows = whitened.by_runs(for_ridges, ridges)
+    # If each h errs by a share δ, the error moves by 2δ·Σ r²h / (1 - h)³.
+    share = SUM_ROUNDING + xp.max(whitened.rounding, axis=1, keepdims=True)
+    uncertainty = 2 * noise * xp.sqrt(steeper) + 2 * share * (xp.sqrt(errors * steeper) - errors)
+    if not whitened.vouches(gram, errors, uncertainty):
+        return _tall(grid, keep, problem, targets, ridges)
+    found = xp.moveaxis(rows[0] if keep else errors[:, :, None, :], 1, 3)
+    return xp.reshape(found, (*found.shape[:2], -1)), None
+
+
 def _wide(grid: Grid, keep: bool, problem: Problem, targets: Columns, ridges: Array) -> Sums:
     """The same from the m × m residual maker, where 1 - h would cancel."""
     backend, xp, rows, count = problem.backend, problem.backend.xp, problem.rows, ridges.shape[2]
@@ -171,7 +225,8 @@ def _row_at(backend: Backend, x: Array, place: Array) -> Array:
 def leave_one_out(data: Data, grid: Grid, *, keep: bool = False) -> Array:
     """Weighted sums of squared leave-one-out residuals, (..., 1, k, L); with `keep`, each one."""
     backend, xp, data = data.backend, data.backend.xp, data.detached()
-    route = _tall if data.X.shape[-2] >= 2 * (data.X.shape[-1] + grid.intercept) else _wide
+    tall = _tall if data.precision.double else _tall_in_single
+    route = tall if data.X.shape[-2] >= 2 * (data.X.shape[-1] + grid.intercept) else _wide
     found, *doubtful = grid.measure(data, partial(route, grid, keep))
     if found is None:
         data.require_finite()

@@ -3,6 +3,7 @@
 Wide rows share one eigendecomposition of their m × m kernel among all the folds. Tall ones are
 read once, for each fold's Gram matrix. Both square the condition number, so both estimate their
 own rounding, and the ridges and targets for which that is too large really are refitted.
+Where float64 is slow, tall rows first try the float32 products of `ridge_single.py`.
 """
 
 import numbers
@@ -14,20 +15,21 @@ from typing import Any
 import numpy as np
 
 from ...backends import Array, Backend, backend_of
-from ...solvers import Block, Columns, Pencil, Problem, Sums, stack, sweep
+from ...solvers import SUM_ROUNDING, Block, Columns, Pencil, Problem, Sums, stack, sweep
 from .. import clusters, frames
 from ..data import Data
-from .ridge_grid import Grid, by_ridge, penalised_part, row_weights, runs, without
+from .ridge_grid import TOLERANCE, Grid, by_ridge, penalised_part, row_weights, runs, without
+from .ridge_single import MOST_RIDGES, Whitened
 
 #: A fold's rows: a slice where they are consecutive, which spares a copy.
 Fold = slice | np.ndarray
 
-#: The estimated relative error allowed in a held-out error, for single and for double precision.
-_TOLERANCE = 1e-4, 1e-7
 #: The backward error of a Gram matrix and its factorisation, in eps. Measured.
 _GRAM_ERROR = 8
 #: The folds' Gram matrices are kept up to this many elements (128 MB), and otherwise found twice.
 _MOST_KEPT = 1 << 24
+#: In the float32 route, each target adds as much to the cost of a ridge as this many columns do.
+_COLUMNS_A_TARGET = 5
 
 
 def read_folds(folds: Any, rows: int, **framed: Any) -> list[Fold]:
@@ -123,20 +125,33 @@ def _by_kernel(
     return errors.mT, (uncertainty + overflowed).mT
 
 
-def _gram_sums(problem: Problem, targets: Columns, fold: Fold) -> Sums:
-    """XᵀWX, XᵀWy and yᵀWy over a fold."""
+def _gram_sums(problem: Problem, targets: Columns) -> Sums:
+    """XᵀWX, XᵀWy and yᵀWy."""
     backend = problem.backend
-
-    def own(columns: Any) -> Any:
-        return columns and columns._replace(data=_rows(columns.data, fold))
 
     def step(block: Block) -> Sums:
         matrix, values = block.weighted_matrix(), block.weighted(block.read(targets))
         return backend.gram(matrix), backend.cross(matrix, values), backend.squares(values)
 
-    problem = problem._replace(matrix=own(problem.matrix), weights=own(problem.weights))
-    targets = own(targets)
     return sweep(problem, step, scratch=targets.width)
+
+
+def _over_folds(
+    sums: Callable[[Problem, Columns], Sums], folds: list[Fold], problem: Problem, targets: Columns
+) -> Callable[[int], Sums]:
+    """What gives the Gram matrix and the other `sums` of each fold, by its number."""
+
+    def of_fold(i: int) -> Sums:
+        def own(columns: Any) -> Any:
+            return columns and columns._replace(data=_rows(columns.data, folds[i]))
+
+        rows = problem._replace(matrix=own(problem.matrix), weights=own(problem.weights))
+        return sums(rows, own(targets))
+
+    n = problem.columns
+    if len(folds) * problem.batch * n * (n + targets.width) > _MOST_KEPT:
+        return of_fold
+    return [of_fold(i) for i in range(len(folds))].__getitem__
 
 
 def _by_grams(
@@ -144,14 +159,7 @@ def _by_grams(
 ) -> Sums:
     """The same, from ‖y - Xx‖² = yᵀy - 2xᵀXᵀy + xᵀXᵀXx over each held-out fold."""
     backend, xp, n, k = problem.backend, problem.backend.xp, problem.columns, targets.width
-    sums_of = partial(_gram_sums, problem, targets)
-    kept = None
-    if len(folds) * problem.batch * n * (n + k) <= _MOST_KEPT:
-        kept = [sums_of(fold) for fold in folds]
-
-    def held_out(i: int) -> Sums:
-        return sums_of(folds[i]) if kept is None else kept[i]
-
+    held_out = _over_folds(_gram_sums, folds, problem, targets)
     gram, moments, squares = _summed(backend, held_out, range(len(folds)))
     count = ridges.shape[2]
     middle = xp.sort(ridges, axis=2)[:, :, count // 2 : count // 2 + 1]
@@ -187,6 +195,47 @@ def _by_grams(
     return errors, uncertainty
 
 
+def _by_single_grams(
+    grid: Grid, folds: list[Fold], problem: Problem, targets: Columns, ridges: Array
+) -> Sums:
+    """The same from float32 products, as ‖r - Qd‖² = rᵀr - 2dᵀQᵀr + dᵀQᵀQd; or else `_by_grams`."""
+    backend, xp, n, k = problem.backend, problem.backend.xp, problem.columns, targets.width
+    # For each fold and in units of n², against an eigendecomposition and the float64 sums.
+    cost = ridges.shape[2] * (n + _COLUMNS_A_TARGET * k)
+    saving = MOST_RIDGES * n + problem.rows * (n + k) / (len(folds) * n)
+    if cost > saving or (whitened := Whitened.of(grid, problem, targets, ridges)) is None:
+        return _by_grams(grid, folds, problem, targets, ridges)
+    held_out, norms = _over_folds(whitened.sums, folds, problem, targets), whitened.norms
+    gram, moments, _ = _summed(backend, held_out, range(len(folds)))
+
+    def for_fold(i: int) -> Sums:
+        own_gram, own_moments, own_squares = held_out(i)
+        rest = gram - own_gram
+        own_lengths, lengths = (xp.sqrt(xp.abs(backend.diagonal(x))) for x in (own_gram, rest))
+
+        def for_ridges(ridges: Array) -> Sums:
+            inverse, d = whitened.changes(rest, moments - own_moments, ridges)
+            # With the ridges side by side, so that the Gram matrix is not copied for each.
+            columns = xp.moveaxis(d, 1, 2)
+            image = xp.reshape(own_gram @ xp.reshape(columns, (d.shape[0], n, -1)), columns.shape)
+            slope = xp.moveaxis(image, 2, 1) - own_moments[:, None, ...]
+            errors = own_squares + xp.sum(d * (slope - own_moments[:, None, ...]), axis=2)
+            # An error e in the training rows' normal equations moves `errors` by 2·adjointᵀe.
+            adjoint = inverse @ (inverse.mT @ slope)
+            reach = norms(lengths, adjoint)
+            in_sums = SUM_ROUNDING * (norms(own_lengths, d) ** 2 + 2 * reach * norms(lengths, d))
+            return errors, in_sums, reach, *(norms(whitened.rounding, x) for x in (d, adjoint))
+
+        return whitened.by_runs(for_ridges, ridges)
+
+    errors, in_sums, reach, along_d, along_adjoint = _summed(backend, for_fold, range(len(folds)))
+    size, noise = xp.sqrt(errors), whitened.noise + along_d / len(folds)
+    uncertainty = in_sums + 2 * noise * (size + reach) + 2 * along_adjoint * size
+    if not whitened.vouches(gram, errors, uncertainty):
+        return _by_grams(grid, folds, problem, targets, ridges)
+    return errors.mT, uncertainty.mT
+
+
 def _refitted(data: Data, grid: Grid, folds: list[Fold]) -> Array:
     """(..., k, L), by the definition."""
     backend, xp, weights = data.backend, data.backend.xp, row_weights(data)
@@ -215,12 +264,13 @@ def fold_errors(data: Data, grid: Grid, folds: list[Fold]) -> Array:
     (m, n), double = data.X.shape[-2:], data.precision.double and backend.has_float64
     # One eigendecomposition of order m, against one of order n for each fold.
     kernel = m**3 <= len(folds) * n**3
-    route = partial(_by_kernel, grid, folds, double) if kernel else partial(_by_grams, grid, folds)
+    by_grams = partial(_by_grams if double else _by_single_grams, grid, folds)
+    route = partial(_by_kernel, grid, folds, double) if kernel else by_grams
     errors, *uncertainty = grid.measure(data, route)
     if errors is None:
         data.require_finite()
         return _refitted(data, grid, folds)
-    doubtful = ~((uncertainty[0] <= _TOLERANCE[double] * errors) & xp.isfinite(errors))
+    doubtful = ~((uncertainty[0] <= TOLERANCE[double] * errors) & xp.isfinite(errors))
     doubtful = backend.to_numpy(xp.any(doubtful, axis=tuple(range(errors.ndim - 2))))
     if not doubtful.any():
         return errors

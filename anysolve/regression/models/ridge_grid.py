@@ -26,6 +26,8 @@ from ..data import Data
 from ..rows import residuals
 from ..solving import solve
 
+#: The estimated relative error allowed in a held-out error, for single and for double precision.
+TOLERANCE = 1e-4, 1e-7
 #: The elements of an array that has a column for each target and ridge: 32 MB.
 _ELEMENTS = 1 << 22
 

@@ -1,0 +1,105 @@
+"""Float32 products of rows in a nearly orthonormal basis, for models on a card with slow float64.
+
+In such a basis Z, the Gram matrix of AZ loses nothing to the condition number of A. Two errors are
+left: that of its own sums, `SUM_ROUNDING`, and that of the rows AZ, `basis_rounding`.
+"""
+
+import math
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from ..backends import SINGLE, Array, Backend
+from . import cholesky, tolerances
+from .factor import Start
+from .host import Bound, Test
+from .norms import tiniest, two_norm
+from .passes import Block, Sums, sweep
+from .precision import Policy, single_dtype, tries_single
+from .problem import Columns, Problem, RightHandSide
+from .single import in_single_range
+from .tall import Tall
+
+#: No refinement repairs these sums, so their runs are short: the worst case is then under 1e-5.
+_RUN = 512
+SUM_ROUNDING = tolerances.gram_bias(SINGLE, _RUN)
+#: The runs' own sums are held this many elements at a time: 32 MB.
+_PARTIAL_SUMS = 1 << 23
+
+
+def whitens_in_single(problem: Problem, targets: int) -> bool:
+    """Whether float32 products are worth trying, for a result in float32."""
+    if problem.backend.fast_float64 or problem.rows < 2 * problem.columns:
+        return False
+    return tries_single(problem, targets, Policy(SINGLE))
+
+
+class SingleProducts(NamedTuple):
+    """Stands in for a back end's real products: operands are rounded to float32, and results are
+    in working precision."""
+
+    backend: Backend
+
+    def _narrow(self, x: Array) -> Array:
+        return self.backend.cast(x, self.backend.floating(double=False))
+
+    def _wide(self, x: Array) -> Array:
+        return self.backend.cast(x, self.backend.floating(double=True))
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return self._wide(self.backend.matmul(self._narrow(a), self._narrow(b)))
+
+    def cross(self, a: Array, b: Array) -> Array:
+        each = max(a.shape[0], b.shape[0]) * a.shape[2] * b.shape[2]
+        rows, height = a.shape[1], _RUN * max(_PARTIAL_SUMS // each, 1)
+
+        def part(low: int) -> Array:
+            own = slice(low, min(low + height, rows))
+            left = self._narrow(a[:, own, :])
+            right = left if b is a else self._narrow(b[:, own, :])
+            return self._wide(self.backend.cross(left, right, _RUN))
+
+        return reduce(add, map(part, range(0, rows, height)))
+
+    def gram(self, a: Array) -> Array:
+        return self.cross(a, a)
+
+
+def rough_solution(problem: Problem, targets: Columns) -> tuple[Start, tuple[Test, ...]]:
+    """Unrefined float32 normal equations, and the tests that their factor can serve as a basis."""
+    single = single_dtype(problem)
+    start = cholesky.cholesky(problem, RightHandSide(targets), single, single)
+    in_range = in_single_range(start.factor, start.rhs)
+    full_rank = Tall(start.factor).rank_tests(Policy(SINGLE))
+    return start, (cholesky.within_single_reach(start.factor), *in_range, *full_rank)
+
+
+def within_range(backend: Backend, squares: Array) -> Test:
+    """That the terms which matter to these sums of squares are ordinary float32 numbers."""
+    least = tiniest(backend, backend.floating(double=False)) / SINGLE**2
+    return Bound(squares, 1 / least, least)
+
+
+def column_squares(problem: Problem) -> Array:
+    """(B, n, 1): the squared lengths of the columns of √W·A, to float32's precision. Infinity
+    stands for one that is out of its range."""
+    backend, single = problem.backend, single_dtype(problem)
+
+    def step(block: Block) -> Sums:
+        return (backend.cast(backend.squares(block.weighted_matrix(single)), problem.dtype),)
+
+    squares = sweep(problem, step, dtype=single, batch=problem.distinct())[0].mT
+    return backend.where(~within_range(backend, squares).failed(), squares, math.inf)
+
+
+def basis_rounding(basis: Array, squares: Array) -> Array:
+    """(B, p, 1): how far float32 moves each column of A·basis, if A's have these `squares`."""
+    return SINGLE / 2 * ((basis * basis).mT @ squares) ** 0.5
+
+
+def gram_error(backend: Backend, gram: Array, inverse: Array, row_error: Array) -> Array:
+    """(B, 1, 1): the relative error of vᵀ·gram·v for the worst v, where `SingleProducts` took the
+    Gram matrix of columns that were off by `row_error`. `inverse` is its inverse factor."""
+    longest = backend.xp.max(backend.diagonal(gram), axis=1, keepdims=True)
+    inverse_norm = two_norm(backend, inverse)
+    return SUM_ROUNDING * longest * inverse_norm**2 + 2 * row_error * inverse_norm
