@@ -1,11 +1,23 @@
 """Pass over data again, in the coordinates of a finished fit."""
 
+import math
 from dataclasses import dataclass
 
 from ..arguments.evaluation import evaluate
 from ..arguments.layout import Layout, batch_shape
 from ..backends import Array, Backend
-from ..solvers import Block, Columns, Problem, per_row, spread, stack, sweep, take_rows
+from ..solvers import (
+    Block,
+    Columns,
+    Problem,
+    SingleProducts,
+    per_row,
+    spread,
+    stack,
+    sweep,
+    take_rows,
+    whitens_in_single,
+)
 from .data import Data
 from .state import State
 
@@ -13,6 +25,23 @@ from .state import State
 def arrays(data: Data, state: State) -> tuple[Array, ...]:
     """The arguments that `Rows.of` takes, to be passed through `evaluate`."""
     return data.X, data.y, data.weights, state.params, state.level, state.shift, state.root
+
+
+def may_be_single(data: Data) -> bool:
+    """Whether the device, the sizes and the precisions make float32 products worth trying."""
+    backend = data.backend
+    if backend.fast_float64 or data.precision.double:
+        return False
+    members = math.prod(batch_shape(data.X, data.y, data.weights))
+    form = Columns(backend.empty((0, *data.X.shape[-2:]), data.X.dtype))
+    return whitens_in_single(Problem.of(backend, members, form), data.y.shape[-1])
+
+
+def in_single(backend: Backend, root: Array) -> Array:
+    """(..., 1, 1): the members whose factor is a float32 one. No other fits float32 exactly."""
+    xp, rounded = backend.xp, backend.cast(root, backend.floating(double=False))
+    exact = xp.all(backend.cast(rounded, root.dtype) == root, axis=(-2, -1), keepdims=True)
+    return exact & xp.any(root != 0, axis=(-2, -1), keepdims=True)
 
 
 @dataclass
@@ -23,6 +52,8 @@ class Rows:
     #: The coefficients of the shifted columns for the shifted targets.
     params: Array
     root: Array
+    #: What takes the products of size mn².
+    products: Backend | SingleProducts
 
     @classmethod
     def of(cls, backend: Backend, *given: Array) -> "Rows":
@@ -40,7 +71,7 @@ class Rows:
         )
         if intercept:
             params = stack(backend, [backend.xp.zeros_like(level), params[:, 1:, :]], 1)
-        return cls(layout, problem, targets, params, root)
+        return cls(layout, problem, targets, params, root, backend)
 
     def residuals(self, block: Block, matrix: Array) -> Array:
         return block.read(self.targets) - self.problem.backend.matmul(
@@ -49,14 +80,12 @@ class Rows:
 
     def basis(self, block: Block) -> Array:
         """A block's rows in the orthonormal basis, before weighting."""
-        return self.problem.backend.matmul(block.matrix(), block.pick(self.root))
+        return self.products.matmul(block.matrix(), block.pick(self.root))
 
     def measure(self, block: Block) -> tuple[Array, Array]:
         """`basis` and the residuals, from one reading of the block."""
         matrix = block.matrix()
-        return self.problem.backend.matmul(matrix, block.pick(self.root)), self.residuals(
-            block, matrix
-        )
+        return self.products.matmul(matrix, block.pick(self.root)), self.residuals(block, matrix)
 
     def close_gaps(self, values: Array) -> Array:
         """Move the rows that are present to the front, in order."""

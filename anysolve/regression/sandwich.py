@@ -1,6 +1,7 @@
 """The sums behind robust standard errors, taken in the fit's orthonormal basis.
 
 There the bread of the sandwich is the identity, so the condition number is never squared.
+`sandwich_single.py` chooses the products for a fit whose factor is in float32.
 """
 
 import math
@@ -15,8 +16,8 @@ from ..arguments.evaluation import evaluate
 from ..arguments.layout import Layout, batch_shape
 from ..backends import Array, Backend, backend_of
 from ..errors import LeverageWarning, warn
-from ..solvers import Block, Sums, per_row, spread, stack, sweep, take_rows
-from . import unit_leverage
+from ..solvers import Block, SingleProducts, Sums, per_row, spread, stack, sweep, take_rows
+from . import sandwich_single, unit_leverage
 from .collinearity import listed
 from .data import Data
 from .rows import Rows, arrays
@@ -55,13 +56,14 @@ def warn_of_leverage(model: Model, rows: Sequence[int]) -> None:
     )
 
 
-def _weighted_grams(backend: Backend, basis: Array, weights: Array) -> Array:
+def _weighted_grams(rows: Rows, basis: Array, weights: Array) -> Array:
     """Σᵢ weights[i, j]·qᵢqᵢᵀ for each target j, stacked as (B, k·p, p)."""
-    xp, (_, rows, p), k = backend.xp, basis.shape, weights.shape[2]
+    backend, gram = rows.problem.backend, rows.products.gram
+    xp, (members, height, p), k = backend.xp, basis.shape, weights.shape[2]
     if k <= p:
         roots = xp.sqrt(weights)
-        return stack(backend, [backend.gram(basis * roots[:, :, j : j + 1]) for j in range(k)], 1)
-    pairs = xp.reshape(basis[..., None] * basis[..., None, :], (basis.shape[0], rows, p * p))
+        return stack(backend, [gram(basis * roots[:, :, j : j + 1]) for j in range(k)], 1)
+    pairs = xp.reshape(basis[..., None] * basis[..., None, :], (members, height, p * p))
     sums = backend.cross(weights, pairs)
     return xp.reshape(sums, (sums.shape[0], k * p, p))
 
@@ -94,7 +96,7 @@ def _heteroscedastic(rows: Rows, model: Model) -> _Found:
         if power:
             variances = xp.where(unit, 0.0, variances / (1 - leverage) ** power)
         count = backend.sum(backend.cast(unit, basis.dtype))
-        return _weighted_grams(backend, basis, variances), _effects(rows, block, basis), count
+        return _weighted_grams(rows, basis, variances), _effects(rows, block, basis), count
 
     def unit_rows(block: Block) -> Sums:
         return (leverages(block, rows.basis(block))[1],)
@@ -140,12 +142,14 @@ def scores_of(backend: Backend, basis: Array, pulls: Array) -> Array:
     return backend.xp.reshape(scores, (*scores.shape[:2], pulls.shape[2] * basis.shape[2]))
 
 
-def outer_sums(backend: Backend, sums: Array, p: int) -> Array:
+def outer_sums(
+    backend: Backend, sums: Array, p: int, products: Backend | SingleProducts | None = None
+) -> Array:
     """The Gram matrix of each target's p columns of (B, rows, k·p), as (B, k·p, p)."""
     xp, (count, rows, width) = backend.xp, sums.shape
     by_target = xp.permute_dims(xp.reshape(sums, (count, rows, width // p, p)), (0, 2, 1, 3))
     members = xp.reshape(by_target, (count * (width // p), rows, p))
-    return xp.reshape(backend.gram(members), (count, width, p))
+    return xp.reshape((products or backend).gram(members), (count, width, p))
 
 
 def cluster_sums(backend: Backend, values: Array, groups: Array, count: int) -> Array:
@@ -202,7 +206,8 @@ def _clustered(rows: Rows, groupings: Sequence[tuple[Array, int]], *, by_fewest:
     meats: list[list[Array]] = [[] for _ in groupings]
     for scores in _scores_by_run(backend, basis, pulls):
         for meat, grouping in zip(meats, groupings, strict=True):
-            meat.append(outer_sums(backend, cluster_sums(backend, scores, *grouping), p))
+            totals = cluster_sums(backend, scores, *grouping)
+            meat.append(outer_sums(backend, totals, p, rows.products))
     counts = [backend.full((1, 1, 1), count, problem.dtype) for _, count in groupings]
     if weights is not None:  # a cluster of absent rows is no cluster
         masses = (cluster_sums(backend, weights, *grouping) for grouping in groupings)
@@ -215,13 +220,19 @@ def _clustered(rows: Rows, groupings: Sequence[tuple[Array, int]], *, by_fewest:
     return _Found(total, effects, _cluster_projector(backend, basis, weights, groupings), fewest)
 
 
-def bartlett(backend: Backend, scores: Array, lags: int, p: int) -> Array:
+def bartlett(
+    backend: Backend,
+    scores: Array,
+    lags: int,
+    p: int,
+    products: Backend | SingleProducts | None = None,
+) -> Array:
     """Bartlett's weights are those of the squares of sums over a sliding window of lags + 1."""
     xp = backend.xp
     edge = backend.zeros((scores.shape[0], lags + 1, scores.shape[2]), scores.dtype)
     running = backend.cumulative_sum(xp.concat([edge, scores, edge[:, 1:, :]], axis=1))
     windows = running[:, lags + 1 :, :] - running[:, : -lags - 1, :]
-    return outer_sums(backend, windows, p) / (lags + 1)
+    return outer_sums(backend, windows, p, products) / (lags + 1)
 
 
 def unit_rows_of(backend: Backend, basis: Array, weights: Array) -> tuple[Array, Array]:
@@ -240,7 +251,8 @@ def _autocorrelated(rows: Rows, lags: np.ndarray) -> _Found:
     basis, pulls, p = rows.close_gaps(basis), rows.close_gaps(pulls), basis.shape[2]
     meat = None
     for count in np.unique(lags).tolist():
-        parts = [bartlett(backend, s, count, p) for s in _scores_by_run(backend, basis, pulls)]
+        scores = _scores_by_run(backend, basis, pulls)
+        parts = [bartlett(backend, each, count, p, rows.products) for each in scores]
         own = stack(backend, parts, 1)
         meat = own if meat is None else xp.where(backend.asarray(lags == count), own, meat)
     return _Found(meat, effects, projector, unit_rows=unit)
@@ -257,26 +269,36 @@ def sums(
 ) -> tuple[Scores, Array]:
     """The scores of these rows, and the fewest clusters."""
 
-    def of_members(backend: Backend, run: slice, nobs: Array, *given: Array) -> _Found:
-        rows = Rows.of(backend, *given)
+    def find(nobs: Array, own: Sequence[tuple[Array, int]], rows: Rows) -> _Found:
+        backend = rows.problem.backend
         if model.cov_type == "HAC":
             return _autocorrelated(rows, hac_lags(model.lags, backend.to_numpy(nobs)))
         if model.cov_type != "cluster":
             return _heteroscedastic(rows, model)
+        return _clustered(rows, own, by_fewest=by_fewest)
+
+    def of_members(backend: Backend, run: slice, nobs: Array, rss: Array, *given: Array) -> Sums:
         own = [(g if g.ndim == 1 else g[run, :], count) for g, count in groupings]
         if backend is not data.backend:
             own = [(data.backend.to_numpy(g), count) for g, count in own]
-        return _clustered(rows, own, by_fewest=by_fewest)
+        rows, of_rows = Rows.of(backend, *given), partial(find, nobs, own)
+        if not single:
+            return of_rows(rows)
+        by_cluster = [partial(cluster_sums, backend, groups=g, count=count) for g, count in own[:2]]
+        found = sandwich_single.in_single_products(rows, model, rss / nobs, of_rows, by_cluster)
+        return found or sandwich_single.in_mended_basis(rows, of_rows)
 
     def measure(backend: Backend, *given: Array) -> Sequence[Array]:
         xp, layout = backend.xp, Layout(backend, batch_shape(*given), ())
-        *members, nobs = (layout.members(x) for x in given)
+        *members, nobs, rss = (layout.members(x) for x in given)
         # The other covariances go through the rows in blocks already.
         whole = model.cov_type in ("cluster", "HAC")
         scores_each = whole * data.X.shape[-2] * state.root.shape[-1]
         parts, unit_rows = [], set()
         for run in _runs(layout.count, scores_each):
-            own = (x if x is None or x.shape[0] == 1 else x[run, ...] for x in (nobs, *members))
+            own = (
+                x if x is None or x.shape[0] == 1 else x[run, ...] for x in (nobs, rss, *members)
+            )
             *found, unit = of_members(backend, run, *own)
             parts.append([spread(backend, x, run.stop - run.start) for x in found if x is not None])
             if unit is not None:
@@ -289,7 +311,9 @@ def sums(
             layout.restore_members(xp.concat(each, axis=0)) for each in zip(*parts, strict=True)
         ]
 
-    meat, effects, projector, *fewest = evaluate(measure, *arrays(data, state), state.nobs)
+    single = sandwich_single.applies(data, state, model)
+    given = *arrays(data, state), state.nobs, state.rss if single else None
+    meat, effects, projector, *fewest = evaluate(measure, *given)
     return Scores(meat, effects, projector), fewest[0] if fewest else None
 
 

@@ -41,7 +41,7 @@ from .groups import METHODS_BY_COST
 from .host import failures, inspect
 from .ladder import Solved
 from .moments import Moments, group_moments, solve_moments
-from .norms import lengths, or_one, power_of_two, probe
+from .norms import lengths, or_one, power_of_two, probe, two_norm
 from .passes import Block, Sums, per_row, sweep
 from .pencil import Pencil
 from .precision import FEW_VECTORS, Policy
@@ -52,26 +52,31 @@ from .rank_rule import HALF_ULPS, INPUT_ULPS, WORKING_ULPS, with_exact_columns
 from .reduced import Reduced, reduce
 from .reduction import Reduction
 from .tall import Tall
-from .tolerances import DOUBTFUL, constant_spread
+from .tolerances import DOUBTFUL, SINGLE_COVARIANCE_ERROR, constant_spread
 from .triage import no_answer
 from .whitened import (
     SUM_ROUNDING,
     SingleProducts,
     basis_rounding,
+    gram_error,
     rough_solution,
+    row_error,
+    single_rows,
     whitens_in_single,
+    within_range,
 )
 from .windows import window_moments
 
 __all__ = [
     "BATCH_ELEMENTS", "DOUBTFUL", "FEW_VECTORS", "HALF_ULPS", "INPUT_ULPS", "METHODS_BY_COST",
-    "SUM_ROUNDING", "WORKING_ULPS", "Answer", "Block", "Columns", "Conflict", "Constraints",
-    "Factor", "Geometry", "Moments", "Pencil", "Policy", "Problem", "Reduced", "Reduction",
-    "SingleProducts", "Solved", "Solver", "Sums", "Tall", "about_mean", "basis_rounding", "centre",
-    "centred", "cholesky_qr_of", "constant_spread", "failures", "feasible", "geometry_width",
-    "group_moments", "inspect", "is_array", "lengths", "merge_rows", "no_answer", "or_one",
-    "per_row", "power_of_two", "probe", "range_sums", "range_triangles", "rebuild", "reduce",
-    "reduce_rows", "rough_solution", "similar_sizes", "solve", "solve_again", "solve_constrained",
-    "solve_moments", "solve_on_face", "spread", "stack", "sweep", "take_rows", "whitens_in_single",
-    "window_moments", "with_exact_columns",
+    "SINGLE_COVARIANCE_ERROR", "SUM_ROUNDING", "WORKING_ULPS", "Answer", "Block", "Columns",
+    "Conflict", "Constraints", "Factor", "Geometry", "Moments", "Pencil", "Policy", "Problem",
+    "Reduced", "Reduction", "SingleProducts", "Solved", "Solver", "Sums", "Tall", "about_mean",
+    "basis_rounding", "centre", "centred", "cholesky_qr_of", "constant_spread", "failures",
+    "feasible", "geometry_width", "gram_error", "group_moments", "inspect", "is_array", "lengths",
+    "merge_rows", "no_answer", "or_one", "per_row", "power_of_two", "probe", "range_sums",
+    "range_triangles", "rebuild", "reduce", "reduce_rows", "rough_solution", "row_error",
+    "similar_sizes", "single_rows", "solve", "solve_again", "solve_constrained", "solve_moments",
+    "solve_on_face", "spread", "stack", "sweep", "take_rows", "two_norm", "whitens_in_single",
+    "window_moments", "with_exact_columns", "within_range",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from . import cholesky, tolerances
 from .factor import Start
 from .host import Bound, Test
 from .norms import tiniest, two_norm
-from .passes import Block, Sums, sweep
+from .passes import Block, Sums
 from .precision import Policy, single_dtype, tries_single
 from .problem import Columns, Problem, RightHandSide
 from .single import in_single_range
@@ -80,16 +80,12 @@ def within_range(backend: Backend, squares: Array) -> Test:
     return Bound(squares, 1 / least, least)
 
 
-def column_squares(problem: Problem) -> Array:
-    """(B, n, 1): the squared lengths of the columns of √W·A, to float32's precision. Infinity
-    stands for one that is out of its range."""
-    backend, single = problem.backend, single_dtype(problem)
-
-    def step(block: Block) -> Sums:
-        return (backend.cast(backend.squares(block.weighted_matrix(single)), problem.dtype),)
-
-    squares = sweep(problem, step, dtype=single, batch=problem.distinct())[0].mT
-    return backend.where(~within_range(backend, squares).failed(), squares, math.inf)
+def single_rows(block: Block, basis: Array) -> Sums:
+    """A block of √W·A·basis in float32, and (B, 1, n), the squared lengths of that of √W·A."""
+    problem, backend, single = block.problem, block.problem.backend, single_dtype(block.problem)
+    matrix = block.weighted_matrix(single)
+    rows = backend.matmul(matrix, backend.cast(block.pick(basis), single))
+    return rows, backend.cast(backend.squares(matrix), problem.dtype)
 
 
 def basis_rounding(basis: Array, squares: Array) -> Array:
@@ -97,9 +93,17 @@ def basis_rounding(basis: Array, squares: Array) -> Array:
     return SINGLE / 2 * ((basis * basis).mT @ squares) ** 0.5
 
 
-def gram_error(backend: Backend, gram: Array, inverse: Array, row_error: Array) -> Array:
+def row_error(backend: Backend, basis: Array, squares: Array) -> Array:
+    """(B, 1, 1): the largest `basis_rounding`, or infinity if it reads a column out of range."""
+    xp = backend.xp
+    extreme = within_range(backend, squares).failed() & xp.any(basis != 0, axis=2, keepdims=True)
+    largest = xp.max(basis_rounding(basis, squares), axis=1, keepdims=True)
+    return backend.where(~xp.any(extreme, axis=1, keepdims=True), largest, math.inf)
+
+
+def gram_error(backend: Backend, gram: Array, inverse: Array, noise: Array) -> Array:
     """(B, 1, 1): the relative error of vᵀ·gram·v for the worst v, where `SingleProducts` took the
-    Gram matrix of columns that were off by `row_error`. `inverse` is its inverse factor."""
+    Gram matrix of columns that were off by `noise`. `inverse` is its inverse factor."""
     longest = backend.xp.max(backend.diagonal(gram), axis=1, keepdims=True)
     inverse_norm = two_norm(backend, inverse)
-    return SUM_ROUNDING * longest * inverse_norm**2 + 2 * row_error * inverse_norm
+    return SUM_ROUNDING * longest * inverse_norm**2 + 2 * noise * inverse_norm

@@ -8,7 +8,6 @@ from ...linalg.products import multiply
 from ...solvers import or_one
 from ..kind import LIKELIHOOD, Kind, refusing
 from ..result import Fit
-from ..solving import solve
 from ..state import State
 from .reweighting import Reweighted
 
@@ -60,7 +59,7 @@ def fit_fgls(
         logs = xp.log(1 + (residuals / floor) ** 2)
         present = None if problem.prior is None else backend.cast(problem.prior > 0, problem.dtype)
         spread = replace(problem.weighted(None), y=logs, weights=present)
-        trend = solve(spread, intercept=True, propagate=problem.propagates, warn=False)
+        trend = problem.fit(spread, intercept=True)
 
         # Weights are 1 at the centre of the features.
         slopes, centre = trend.params[..., 1:, :], trend.shift[..., 1:]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from ...arguments.values import first_where, in_member
@@ -17,8 +17,9 @@ from ..constants import with_constant
 from ..data import Data, read
 from ..result import Fit
 from ..settings import check_intercept
-from ..solving import FOR_INFERENCE, observations, solve
+from ..solving import FOR_COEFFICIENTS, FOR_INFERENCE, observations, solve
 from ..state import Model, State
+from . import single_steps
 from .missing import with_missing
 
 MOST_ITERATIONS = 2000
@@ -31,6 +32,14 @@ _SETTLED_DOUBLE, _SETTLED_SINGLE, _SETTLED_WITHOUT_DOUBLE = 1e-8, 1e-6, 1e-4
 _RESIDUAL_ROUNDING = 16
 #: The normal equations and one refinement step, with NaN where that is not enough.
 _FIXED_WORK = Policy(steps=1)
+#: A step from a float32 Gram matrix may err by this share of itself, and of the scale that it
+#: leads to. More could change the next weights, and with them the minimum that is reached.
+_SINGLE_STEP_ERROR = 0.01
+#: Such steps never repeat a solution exactly, so after this many their rounding may be the cause.
+_MOST_SINGLE_STEPS = 200
+
+#: From the residuals: the weights, and a scale.
+Weigh = Callable[[Array], tuple[Array, Array]]
 
 
 class Reweighted:
@@ -50,6 +59,8 @@ class Reweighted:
         self.data: Data = data.stacked() if self.model.stacked else data
         self.backend, self.xp = data.backend, data.backend.xp
         self.dtype = self.backend.floating(double=True)
+        #: Gram matrices are in float32, until a solve has shown that they cannot be.
+        self.single = rows.may_be_single(self.data)
         weights = self.data.weights
         self.prior = None if weights is None else self.backend.cast(weights, self.dtype)
         with self.computing():
@@ -80,20 +91,38 @@ class Reweighted:
             self.data, weights=weights, precision=self.data.precision._replace(double=True)
         )
 
+    def fit(
+        self,
+        data: Data,
+        counts: dict[str, Array] | None = None,
+        *,
+        intercept: bool,
+        final: bool = False,
+    ) -> State:
+        """Of these rows, with any targets and weights."""
+        options = {"intercept": intercept, "propagate": self.propagates}
+        if self.single:
+            narrow = replace(data, precision=self.data.precision)
+            if state := single_steps.refined_fit(narrow, counts, **options):
+                return state
+            self.single = False
+        policy = FOR_INFERENCE if final else FOR_COEFFICIENTS
+        return solve(data, counts, policy=policy, warn=final, **options)
+
     def solve(self, weights: Array = None, *, final: bool = False) -> State:
         """Only the `final` solve keeps a factor for statistics, counts the rows, and warns."""
         data, intercept = self.weighted(weights), self.model.intercept
-        solved = partial(solve, data, intercept=intercept, propagate=self.propagates)
         if not final:
-            return solved(warn=False)
-        state = solved(observations(self.data), policy=FOR_INFERENCE)
+            return self.fit(data, intercept=intercept)
+        state = self.fit(data, observations(self.data), intercept=intercept, final=True)
         warn_if_collinear(state, self.model, data.X.shape[-2])
         return state if intercept else with_constant(state, data)
 
     def solve_with_sandwich(self, weights: Array) -> State:
         """The final solve, with the robust covariance that `model.cov_type` names."""
         state, model = self.solve(weights, final=True), self.model
-        scores, _ = sandwich.sums(self.weighted(weights), state, model)
+        data = replace(self.weighted(weights), precision=self.data.precision)
+        scores, _ = sandwich.sums(data, state, model)
         return sandwich.with_scores(state, model, scores)
 
     def residuals(self, state: State) -> Array:
@@ -142,11 +171,30 @@ class Reweighted:
         """The size of a residual that is only the rounding of its own computation."""
         return _RESIDUAL_ROUNDING * self.backend.eps(self.dtype) * self.target_size
 
-    def iterate(
-        self, state: State, weigh: Callable[[Array], tuple[Array, Array]]
-    ) -> tuple[State, Array]:
-        """Reweigh until the residuals settle. `weigh` gives the weights and a scale."""
-        backend, xp = self.backend, self.xp
+    def iterate(self, start: State, weigh: Weigh) -> tuple[State, Array]:
+        """Reweigh until the residuals settle."""
+        if self.single and (found := self._by_single_steps(start, weigh)):
+            return found
+        self.single = False
+        return self._by_solves(start, weigh)
+
+    def _by_single_steps(self, state: State, weigh: Weigh) -> tuple[State, Array] | None:
+        """None once a step cannot be vouched for."""
+        previous, noise, slip = self.residuals(state), self.rounding, 0.0
+        for iteration in range(_MOST_SINGLE_STEPS):
+            weights, scale = weigh(previous)
+            state, error = single_steps.refitted(self.weighted(weights), state)
+            residuals, step = self._moved(state, previous)
+            moving = step > _SETTLED_SINGLE * scale + noise
+            accurate = (error <= _SINGLE_STEP_ERROR) & (slip <= _SINGLE_STEP_ERROR * scale)
+            some_move, some_doubtful = self.backend.flags(moving, ~accurate)
+            if some_doubtful or not some_move:
+                return None if some_doubtful else (state, residuals)
+            previous, slip = self._next(iteration, previous, residuals, moving), error * step
+        return None
+
+    def _by_solves(self, state: State, weigh: Weigh) -> tuple[State, Array]:
+        backend = self.backend
         tolerance = _SETTLED_DOUBLE if self.data.precision.double else _SETTLED_SINGLE
         tolerance = tolerance if backend.has_float64 else _SETTLED_WITHOUT_DOUBLE
         previous, noise = self.residuals(state), self.rounding
@@ -158,30 +206,33 @@ class Reweighted:
                 state = solve(
                     self.weighted(weights), intercept=self.model.intercept, policy=_FIXED_WORK
                 )
-                residuals, moving = self._moved(state, previous, allowed)
-                accurate = state.error * self.target_size <= allowed
+                residuals, step = self._moved(state, previous)
+                moving, accurate = step > allowed, state.error * self.target_size <= allowed
                 some_move, some_doubtful = backend.flags(moving, ~accurate)
                 fixed_work = some_move and not some_doubtful
             if not fixed_work:  # a hard problem, or the last solve
                 state = self.solve(weights)
-                residuals, moving = self._moved(state, previous, allowed)
-                if not backend.flags(moving)[0]:
+                residuals, step = self._moved(state, previous)
+                if not backend.flags(moving := step > allowed)[0]:
                     return state, residuals
-            if iteration >= _FULL_STEPS:  # half steps have the same fixed point, and break a cycle
-                residuals = (residuals + previous) / 2
-            # A settled member repeats its last solve, and so ends as it would on its own.
-            previous = xp.where(moving, residuals, previous) if moving.ndim > 2 else residuals
+            previous = self._next(iteration, previous, residuals, moving)
         place = first_where(backend, moving) or ()
         raise ConvergenceError(
             f"The {self.model.kind} fit{in_member(place[:-2])} did not settle in {MOST_ITERATIONS} "
             'iterations. Use fewer features or more rows; for a robust fit, try loss="huber".'
         )
 
-    def _moved(self, state: State, previous: Array, allowed: Array) -> tuple[Array, Array]:
-        """The new residuals, and the members in which they have moved by more than is allowed."""
+    def _moved(self, state: State, previous: Array) -> tuple[Array, Array]:
+        """The new residuals, and the root mean square of their change."""
         residuals = self.residuals(state)
-        step = self.xp.sqrt(self.backend.squares(residuals - previous) / self.count)
-        return residuals, step > allowed
+        return residuals, self.xp.sqrt(self.backend.squares(residuals - previous) / self.count)
+
+    def _next(self, iteration: int, previous: Array, residuals: Array, moving: Array) -> Array:
+        """The residuals that give the next weights."""
+        if iteration >= _FULL_STEPS:  # half steps have the same fixed point, and break a cycle
+            residuals = (residuals + previous) / 2
+        # A settled member repeats its last solve, and so ends as it would on its own.
+        return self.xp.where(moving, residuals, previous) if moving.ndim > 2 else residuals
 
     def finish(self, state: State) -> Fit:
         """The fit, with the targets' offset put back."""
