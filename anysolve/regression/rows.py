@@ -11,6 +11,7 @@ from ..solvers import (
     Columns,
     Problem,
     SingleProducts,
+    Sums,
     per_row,
     spread,
     stack,
@@ -86,6 +87,16 @@ class Rows:
         """`basis` and the residuals, from one reading of the block."""
         matrix = block.matrix()
         return self.products.matmul(matrix, block.pick(self.root)), self.residuals(block, matrix)
+
+    def gradient(self) -> Array:
+        """(B, p, k): XᵀWr in the orthonormal basis, where it is also the step to the solution."""
+        backend = self.problem.backend
+
+        def step(block: Block) -> Sums:
+            matrix = block.matrix()
+            return (backend.cross(matrix, block.times_weights(self.residuals(block, matrix))),)
+
+        return self.root.mT @ sweep(self.problem, step, scratch=3 * self.params.shape[2])[0]
 
     def close_gaps(self, values: Array) -> Array:
         """Move the rows that are present to the front, in order."""

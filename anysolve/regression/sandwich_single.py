@@ -42,6 +42,21 @@ def applies(data: Data, state: State, model: Model) -> bool:
     return single and not partial
 
 
+def _unused(rows: Rows) -> Array:
+    """(B, 1, p): the basis has a column of zeros for each direction that the fit lacks."""
+    return rows.problem.backend.xp.all(rows.root == 0, axis=1, keepdims=True)
+
+
+def _refined(rows: Rows) -> Rows:
+    """A float32 solution's error would show in small residuals, and more so once over 1 - h.
+
+    Where columns were cut, the solution need not be the best on the others, and stays as it is.
+    """
+    backend, root = rows.problem.backend, rows.root
+    whole = in_single(backend, root) & ~backend.xp.any(_unused(rows), axis=2, keepdims=True)
+    return replace(rows, params=rows.params + backend.where(whole, root @ rows.gradient(), 0.0))
+
+
 def _leverages(rows: Rows, model: Model) -> tuple[Array, Array]:
     """(B, m, 1), of a row or of one of its repeats, whichever is more; and the basis's rounding."""
     problem, backend = rows.problem, rows.problem.backend
@@ -69,7 +84,7 @@ def _meat_error(rows: Rows, meat: Array, rounding: Array, variance: Array) -> Ar
     meat = xp.reshape(meat, (-1, p, p))
     # Scores that cancel within a cluster or a window still leave their rounding there.
     largest = xp.maximum(two_norm(backend, meat), by_target(variance.mT))
-    unused = by_target(backend.squares(rows.root)) == 0
+    unused = by_target(_unused(rows))
     meat = backend.plus_diagonal(
         meat, backend.where(unused, backend.mean(backend.diagonal(meat)), 0)
     )
@@ -96,7 +111,7 @@ def in_single_products(
     totals = leverages, *(summed(leverages) for summed in by_cluster)
     if any(backend.flags(*(~(each <= _MOST_LEVERAGE) for each in totals))):
         return None
-    found = find(replace(rows, products=SingleProducts(backend)))
+    found = find(replace(_refined(rows), products=SingleProducts(backend)))
     highest = xp.max(leverages, axis=1, keepdims=True)
     in_leverages = 2 * (SUM_ROUNDING + rounding) * highest / (1 - highest)  # of 1 / (1 - h)²
     error = _meat_error(rows, found[0], rounding, variance) + in_leverages
@@ -120,8 +135,8 @@ def in_mended_basis(rows: Rows, find: Callable[[Rows], Sums]) -> Sums:
         return (backend.gram(block.weighted_matrix()),)
 
     (gram,) = sweep(problem, step)
-    unused = backend.squares(root).mT == 0
+    unused = backend.cast(_unused(rows).mT, gram.dtype)
     U = backend.inverse_cholesky(backend.plus_diagonal(root.mT @ gram @ root, unused))
     U = backend.xp.where(in_single(backend, root), U, backend.eye(U.shape[2], U.dtype))
-    meat, effects, projector, *others = find(replace(rows, root=root @ U))
+    meat, effects, projector, *others = find(_refined(replace(rows, root=root @ U)))
     return _both_sides(backend, U, meat), U @ effects, _both_sides(backend, U, projector), *others

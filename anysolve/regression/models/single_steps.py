@@ -23,17 +23,6 @@ from ..solving import FOR_INFERENCE, solve
 from ..state import State
 
 
-def _gradient(rows: Rows) -> Array:
-    """(B, p, k): XᵀWr, in the fit's basis."""
-    backend = rows.problem.backend
-
-    def step(block: Block) -> Sums:
-        matrix = block.matrix()
-        return (backend.cross(matrix, block.times_weights(rows.residuals(block, matrix))),)
-
-    return rows.root.mT @ sweep(rows.problem, step, scratch=3 * rows.params.shape[2])[0]
-
-
 def _moved(data: Data, state: State, change: Array) -> State:
     """By a `change` of the shifted columns' coefficients."""
     params = data.backend.cast(state.params, change.dtype) + change
@@ -65,7 +54,7 @@ def refined_fit(
 
     def measure(backend: Backend, *given: Array) -> Sums:
         rows = Rows.of(backend, *given)
-        return (rows.layout.restore_members(rows.root @ _gradient(rows)),)
+        return (rows.layout.restore_members(rows.root @ rows.gradient()),)
 
     return _moved(data, state, *evaluate(measure, *arrays(data, state)))
 
@@ -84,7 +73,7 @@ def refitted(data: Data, state: State) -> tuple[State, Array]:
 
         gram, squares = sweep(problem, step, scratch=problem.columns, dtype=single)
         inverse = backend.inverse_cholesky(gram)
-        change = rows.root @ (inverse @ (inverse.mT @ _gradient(rows)))
+        change = rows.root @ (inverse @ (inverse.mT @ rows.gradient()))
         error = gram_error(backend, gram, inverse, row_error(backend, rows.root, squares.mT))
         return tuple(rows.layout.restore_members(x) for x in (change, error))
 
