@@ -107,7 +107,9 @@ def _heteroscedastic(rows: Rows, model: Model) -> _Found:
         return (unit_leverage.weighted_gram(backend, basis, block.weights, unit),)
 
     p, k = rows.root.shape[2], rows.params.shape[2]
-    meat, effects, count = sweep(problem, step, scratch=2 * p + 3 * k + (p * p if k > p else 0))
+    narrow_copies = 0 if rows.products is backend else 2 * p
+    scratch = 2 * p + 3 * k + (p * p if k > p else 0) + narrow_copies
+    meat, effects, count = sweep(problem, step, scratch=scratch)
     if not backend.flags(count > 0)[0]:
         return _Found(meat, effects, backend.zeros((1, p, p), problem.dtype))
     (unit,) = per_row(problem, unit_rows, scratch=p)

@@ -23,8 +23,8 @@ from .tall import Tall
 #: No refinement repairs these sums, so their runs are short: the worst case is then under 1e-5.
 _RUN = 512
 SUM_ROUNDING = tolerances.gram_bias(SINGLE, _RUN)
-#: The runs' own sums are held this many elements at a time: 32 MB.
-_PARTIAL_SUMS = 1 << 23
+#: The elements taken at a time, of the rows or of the runs' own sums: 16 MB, which TF32 copies.
+_ELEMENTS = 1 << 22
 
 
 def whitens_in_single(problem: Problem, targets: int) -> bool:
@@ -50,8 +50,8 @@ class SingleProducts(NamedTuple):
         return self._wide(self.backend.matmul(self._narrow(a), self._narrow(b)))
 
     def cross(self, a: Array, b: Array) -> Array:
-        each = max(a.shape[0], b.shape[0]) * a.shape[2] * b.shape[2]
-        rows, height = a.shape[1], _RUN * max(_PARTIAL_SUMS // each, 1)
+        each = max(a.shape[0], b.shape[0]) * a.shape[2] * max(b.shape[2], _RUN)
+        rows, height = a.shape[1], _RUN * max(_ELEMENTS // each, 1)
 
         def part(low: int) -> Array:
             own = slice(low, min(low + height, rows))

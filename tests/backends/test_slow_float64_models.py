@@ -60,11 +60,6 @@ def draw(rng, cond=30, noise=0.3, batch=(), offset=3.0, scale=1.0, weighted=Fals
     return scale * (X + offset), scale * (y + offset), weights
 
 
-def single_out(X, row=7):
-    X[..., 3] = np.arange(ROWS) == row
-    return X
-
-
 both_ways = pytest.mark.parametrize("folds", [None, 3], ids=["leave-one-out", "folds"])
 
 
@@ -125,7 +120,8 @@ def test_cross_validation_falls_back(compare, rng, folds, trouble):
     def call(X, y, weights):
         return anysolve.fit_ridge_cv(X, y, ridges, weights=weights, folds=folds)._state.cv_error
 
-    X = single_out(X) if trouble == "leverage" else X
+    if trouble == "leverage":
+        X[:, 3] = np.arange(ROWS) == 7
     found, expected, float64 = compare(call, X, y, weights)
     np.testing.assert_allclose(host(found), expected, rtol=1e-5)
     assert float64 > 1
@@ -240,8 +236,9 @@ def test_robust_errors_fall_back(compare, rng, trouble):
 
 @pytest.mark.parametrize("cov_type", ["HC3", "HAC"])
 def test_a_float32_factor_does_not_hide_a_leverage_of_one(card, rng, cov_type):
-    X, y, _ = draw(rng, offset=0)
-    X, y = (torch.tensor(x).float().cuda() for x in (single_out(X), y))
-    with pytest.warns(anysolve.LeverageWarning, match="row 7"):
+    X, y, _ = draw(rng, cond=3, offset=0)
+    X[:, :8] = np.eye(ROWS, 8)
+    X, y = (torch.tensor(x).float().cuda() for x in (X, y))
+    with pytest.warns(anysolve.LeverageWarning):
         found = anysolve.fit(X, y, cov_type=cov_type)
-    assert np.flatnonzero(np.isnan(host(found.stderr))).tolist() == [4]
+    assert np.flatnonzero(np.isnan(host(found.stderr))).tolist() == list(range(1, 9))
