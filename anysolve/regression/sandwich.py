@@ -279,28 +279,24 @@ def sums(
             return _heteroscedastic(rows, model)
         return _clustered(rows, own, by_fewest=by_fewest)
 
-    def of_members(backend: Backend, run: slice, nobs: Array, rss: Array, *given: Array) -> Sums:
+    def of_members(backend: Backend, run: slice, nobs: Array, *given: Array) -> Sums:
         own = [(g if g.ndim == 1 else g[run, :], count) for g, count in groupings]
         if backend is not data.backend:
             own = [(data.backend.to_numpy(g), count) for g, count in own]
-        rows, of_rows = Rows.of(backend, *given), partial(find, nobs, own)
-        if not single:
-            return of_rows(rows)
+        *members, counted, variance = given
+        rows, sample = Rows.of(backend, *members), sandwich_single.Sample(counted, variance)
         by_cluster = [partial(cluster_sums, backend, groups=g, count=count) for g, count in own[:2]]
-        found = sandwich_single.in_single_products(rows, model, rss / nobs, of_rows, by_cluster)
-        return found or sandwich_single.in_mended_basis(rows, of_rows)
+        return sandwich_single.sums(rows, model, nobs, sample, partial(find, nobs, own), by_cluster)
 
     def measure(backend: Backend, *given: Array) -> Sequence[Array]:
         xp, layout = backend.xp, Layout(backend, batch_shape(*given), ())
-        *members, nobs, rss = (layout.members(x) for x in given)
+        *members, nobs = (layout.members(x) for x in given)
         # The other covariances go through the rows in blocks already.
         whole = model.cov_type in ("cluster", "HAC")
         scores_each = whole * data.X.shape[-2] * state.root.shape[-1]
         parts, unit_rows = [], set()
         for run in _runs(layout.count, scores_each):
-            own = (
-                x if x is None or x.shape[0] == 1 else x[run, ...] for x in (nobs, rss, *members)
-            )
+            own = (x if x is None or x.shape[0] == 1 else x[run, ...] for x in (nobs, *members))
             *found, unit = of_members(backend, run, *own)
             parts.append([spread(backend, x, run.stop - run.start) for x in found if x is not None])
             if unit is not None:
@@ -313,8 +309,7 @@ def sums(
             layout.restore_members(xp.concat(each, axis=0)) for each in zip(*parts, strict=True)
         ]
 
-    single = sandwich_single.applies(data, state, model)
-    given = *arrays(data, state), state.nobs, state.rss if single else None
+    given = *arrays(data, state), *sandwich_single.Sample.of(data, state, model), state.nobs
     meat, effects, projector, *fewest = evaluate(measure, *given)
     return Scores(meat, effects, projector), fewest[0] if fewest else None
 

@@ -7,6 +7,7 @@ which hides a leverage of 1 and lets large variances leak into small ones. So it
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..backends import Array, Backend
 from ..solvers import (
@@ -33,13 +34,19 @@ from .state import Model, State
 _MOST_LEVERAGE = 15 / 16
 
 
-def applies(data: Data, state: State, model: Model) -> bool:
-    """Whether these are all the rows of a fit in which some member has a float32 factor."""
-    if not may_be_single(data):
-        return False
-    counted = observations(data, model.weight_kind or "precision")["nobs"]
-    single, partial = data.backend.flags(in_single(data.backend, state.root), counted != state.nobs)
-    return single and not partial
+class Sample(NamedTuple):
+    """What `sums` must know of a fit, or None where its factor cannot be in float32."""
+
+    #: (..., 1, 1): the observations among the rows at hand. (..., 1, k): the mean squared residual.
+    counted: Array = None
+    variance: Array = None
+
+    @classmethod
+    def of(cls, data: Data, state: State, model: Model) -> "Sample":
+        if not may_be_single(data):
+            return cls()
+        counted = observations(data, model.weight_kind or "precision")["nobs"]
+        return cls(counted, state.rss / state.nobs)
 
 
 def _unused(rows: Rows) -> Array:
@@ -95,15 +102,14 @@ def _meat_error(rows: Rows, meat: Array, rounding: Array, variance: Array) -> Ar
     return xp.reshape(error, (members, k, 1))
 
 
-def in_single_products(
+def _in_single_products(
     rows: Rows,
     model: Model,
     variance: Array,
     find: Callable[[Rows], Sums],
     by_cluster: Sequence[Callable[[Array], Array]],
 ) -> Sums | None:
-    """`find`, whose first result is the meat, if float32 products serve. `variance` is the mean
-    square of the residuals, and `by_cluster` sum the rows of each clustering."""
+    """None if they do not serve."""
     backend, xp = rows.problem.backend, rows.problem.backend.xp
     if rows.params.shape[2] > rows.root.shape[2]:  # one product for all targets costs less
         return None
@@ -111,7 +117,7 @@ def in_single_products(
     totals = leverages, *(summed(leverages) for summed in by_cluster)
     if any(backend.flags(*(~(each <= _MOST_LEVERAGE) for each in totals))):
         return None
-    found = find(replace(_refined(rows), products=SingleProducts(backend)))
+    found = find(replace(rows, products=SingleProducts(backend)))
     highest = xp.max(leverages, axis=1, keepdims=True)
     in_leverages = 2 * (SUM_ROUNDING + rounding) * highest / (1 - highest)  # of 1 / (1 - h)²
     error = _meat_error(rows, found[0], rounding, variance) + in_leverages
@@ -126,9 +132,8 @@ def _both_sides(backend: Backend, U: Array, stacked: Array) -> Array:
     return xp.reshape(turned, half.shape) @ U.mT
 
 
-def in_mended_basis(rows: Rows, find: Callable[[Rows], Sums]) -> Sums:
-    """`find` in a basis that a float64 Gram matrix has made orthonormal. Its first results are the
-    meat, the effects and the projector, which are taken back to the fit's own basis."""
+def _in_mended_basis(rows: Rows, find: Callable[[Rows], Sums]) -> Sums:
+    """In a basis that a float64 Gram matrix has made orthonormal, and back in the fit's own."""
     problem, backend, root = rows.problem, rows.problem.backend, rows.root
 
     def step(block: Block) -> Sums:
@@ -138,5 +143,26 @@ def in_mended_basis(rows: Rows, find: Callable[[Rows], Sums]) -> Sums:
     unused = backend.cast(_unused(rows).mT, gram.dtype)
     U = backend.inverse_cholesky(backend.plus_diagonal(root.mT @ gram @ root, unused))
     U = backend.xp.where(in_single(backend, root), U, backend.eye(U.shape[2], U.dtype))
-    meat, effects, projector, *others = find(_refined(replace(rows, root=root @ U)))
+    meat, effects, projector, *others = find(replace(rows, root=root @ U))
     return _both_sides(backend, U, meat), U @ effects, _both_sides(backend, U, projector), *others
+
+
+def sums(
+    rows: Rows,
+    model: Model,
+    nobs: Array,
+    sample: Sample,
+    find: Callable[[Rows], Sums],
+    by_cluster: Sequence[Callable[[Array], Array]],
+) -> Sums:
+    """`find(rows)`, whose first results are the meat, the effects and the projector. Each of
+    `by_cluster` sums the rows of one clustering."""
+    if sample.counted is None:
+        return find(rows)
+    backend = rows.problem.backend
+    single, partial = backend.flags(in_single(backend, rows.root), sample.counted != nobs)
+    if partial or not single:  # only all the rows of a fit are orthonormal in its basis
+        return find(rows)
+    rows = _refined(rows)
+    found = _in_single_products(rows, model, sample.variance, find, by_cluster)
+    return found or _in_mended_basis(rows, find)

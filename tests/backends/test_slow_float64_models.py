@@ -220,7 +220,8 @@ def test_robust_errors(compare, rng, call, data, products):
 
 @pytest.mark.parametrize("trouble", ["variances", "outlier", "few clusters", "range", "precise"])
 def test_robust_errors_fall_back(compare, rng, trouble):
-    X, y, _ = draw(rng, cond=3, offset=0, scale=1e-20 if trouble == "range" else 1)
+    changes = {"range": {"scale": 1e-20}, "few clusters": {"noise": 1e-5}}
+    X, y, _ = draw(rng, cond=3, offset=0, **changes.get(trouble, {}))
     call = robust("HC3", intercept=False, precise=trouble == "precise")
     if trouble == "variances":  # two regressions side by side
         X[::2, :12], X[1::2, 12:] = 0, 0
