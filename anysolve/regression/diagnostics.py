@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..arguments.evaluation import evaluate
-from ..backends import Array, Backend
+from ..backends import Array, Backend, is_double
 from ..errors import InferenceError
 from ..solvers import Block, Sums, lengths, per_row, spread, sweep
 from . import clusters, distributions, unit_leverage
@@ -23,22 +23,46 @@ from .solving import solve
 _COUNT_TOLERANCE = 1e-6
 #: Leverages sum to the rank. Rounding misses it by far less than this, even in float32.
 _TRACE_TOLERANCE = 0.01
+#: Within this of 1, a leverage from a float32 factor may be 1, or give 1 - h under four digits.
+_SINGLE_LEVERAGE_ERROR = 1e-2
 #: Subtracting its mean leaves a constant column under this many eps of its sum of squares.
 _CONSTANT_SPREAD = 1024
+
+
+def _leverages(rows: Rows) -> Array:
+    """Per unit of weight."""
+    problem, backend = rows.problem, rows.problem.backend
+
+    def step(block: Block) -> Sums:
+        return (backend.squares(rows.basis(block), axis=-1),)
+
+    return per_row(problem, step, scratch=problem.columns)[0]
+
+
+def _mended_near_one(rows: Rows, leverages: Array) -> Array:
+    """A factor from float32 products leaves a leverage of 1 in doubt."""
+    problem, backend = rows.problem, rows.problem.backend
+    if is_double(problem.rounding) or not backend.has_float64:
+        return leverages
+    gaps = abs(1 - Block(problem).times_weights(leverages))
+    doubtful = (gaps < _SINGLE_LEVERAGE_ERROR) & (gaps > unit_leverage.tolerance(backend, gaps))
+    if not backend.flags(doubtful)[0]:
+        return leverages
+    mended = _leverages(replace(rows, root=rows.root @ rows.mending()))
+    # Other rows than the fit's own would change it by more.
+    taken = doubtful & (abs(mended - leverages) < _SINGLE_LEVERAGE_ERROR * leverages)
+    return backend.xp.where(taken, mended, leverages)
 
 
 def _measure(backend: Backend, *given: Array) -> Sequence[Array]:
     """Each row's leverage per unit of weight, and each column's weighted sums."""
     rows = Rows.of(backend, *given)
 
-    def leverage(block: Block) -> Sums:
-        return (backend.squares(rows.basis(block), axis=-1),)
-
     def moments(block: Block) -> Sums:
         return weighted_moments(block, block.matrix())
 
     problem = rows.problem
-    found = (*per_row(problem, leverage, scratch=problem.columns), *sweep(problem, moments))
+    found = _mended_near_one(rows, _leverages(rows)), *sweep(problem, moments)
     return [rows.layout.restore_members(spread(backend, x, problem.batch)) for x in found]
 
 

@@ -15,7 +15,7 @@ from .kind import Kind
 from .labels import by_feature
 from .result import Fit
 from .settings import Settings
-from .solving import observations, solve
+from .solving import before_sandwich, observations, solve
 from .state import State
 
 _REMEDY = (
@@ -75,6 +75,7 @@ def fit_in_memory(
             )
 
         region = region_for(settings, data, penalty) if constrained else None
+        policy = settings.policy()._replace(accurate_factor=ridge is None or adapter)
 
         def solved(data: Data) -> State:
             return (solve if region is None else partial(solve_in, region, model))(
@@ -82,7 +83,7 @@ def fit_in_memory(
                 observations(data, settings.weight_kind),
                 intercept=intercept,
                 ridge=penalty,
-                policy=settings.policy()._replace(accurate_factor=ridge is None or adapter),
+                policy=before_sandwich(policy, backend) if robust else policy,
                 propagate=missing == "propagate",
             )
 

@@ -98,6 +98,26 @@ class Rows:
 
         return self.root.mT @ sweep(self.problem, step, scratch=3 * self.params.shape[2])[0]
 
+    def gram(self) -> Array:
+        """(B, p, p), of the weighted rows in the basis."""
+
+        def step(block: Block) -> Sums:
+            return (self.problem.backend.gram(block.weighted(self.basis(block))),)
+
+        return sweep(self.problem, step, scratch=2 * self.problem.columns)[0]
+
+    def mending(self) -> Array:
+        """(B, p, p): the U for which these rows are orthonormal in the basis root·U, as they are
+        only to float32's precision if the fit took float32 products."""
+        backend, gram = self.problem.backend, self.gram()
+        unused = backend.cast(self.unused.mT, gram.dtype)
+        return backend.inverse_cholesky(backend.plus_diagonal(gram, unused))
+
+    @property
+    def unused(self) -> Array:
+        """(B, 1, p): the basis has a column of zeros for each direction that the fit lacks."""
+        return self.problem.backend.xp.all(self.root == 0, axis=1, keepdims=True)
+
     def close_gaps(self, values: Array) -> Array:
         """Move the rows that are present to the front, in order."""
         backend, weights = self.problem.backend, Block(self.problem).weights
@@ -126,11 +146,6 @@ def basis_gram(data: Data, state: State) -> Array:
 
     def measure(backend: Backend, *given: Array) -> tuple[Array]:
         rows = Rows.of(backend, *given)
-        (gram,) = sweep(
-            rows.problem,
-            lambda block: (backend.gram(block.weighted(rows.basis(block))),),
-            scratch=2 * rows.problem.columns,
-        )
-        return (rows.layout.restore_members(gram),)
+        return (rows.layout.restore_members(rows.gram()),)
 
     return evaluate(measure, *arrays(data, state))[0]

@@ -21,7 +21,6 @@ from ..solvers import (
     per_row,
     row_error,
     single_rows,
-    sweep,
     two_norm,
     within_range,
 )
@@ -49,18 +48,13 @@ class Sample(NamedTuple):
         return cls(counted, state.rss / state.nobs)
 
 
-def _unused(rows: Rows) -> Array:
-    """(B, 1, p): the basis has a column of zeros for each direction that the fit lacks."""
-    return rows.problem.backend.xp.all(rows.root == 0, axis=1, keepdims=True)
-
-
 def _refined(rows: Rows) -> Rows:
     """A float32 solution's error would show in small residuals, and more so once over 1 - h.
 
     Where columns were cut, the solution need not be the best on the others, and stays as it is.
     """
     backend, root = rows.problem.backend, rows.root
-    whole = in_single(backend, root) & ~backend.xp.any(_unused(rows), axis=2, keepdims=True)
+    whole = in_single(backend, root) & ~backend.xp.any(rows.unused, axis=2, keepdims=True)
     return replace(rows, params=rows.params + backend.where(whole, root @ rows.gradient(), 0.0))
 
 
@@ -91,7 +85,7 @@ def _meat_error(rows: Rows, meat: Array, rounding: Array, variance: Array) -> Ar
     meat = xp.reshape(meat, (-1, p, p))
     # Scores that cancel within a cluster or a window still leave their rounding there.
     largest = xp.maximum(two_norm(backend, meat), by_target(variance.mT))
-    unused = by_target(_unused(rows))
+    unused = by_target(rows.unused)
     meat = backend.plus_diagonal(
         meat, backend.where(unused, backend.mean(backend.diagonal(meat)), 0)
     )
@@ -134,14 +128,7 @@ def _both_sides(backend: Backend, U: Array, stacked: Array) -> Array:
 
 def _in_mended_basis(rows: Rows, find: Callable[[Rows], Sums]) -> Sums:
     """In a basis that a float64 Gram matrix has made orthonormal, and back in the fit's own."""
-    problem, backend, root = rows.problem, rows.problem.backend, rows.root
-
-    def step(block: Block) -> Sums:
-        return (backend.gram(block.weighted_matrix()),)
-
-    (gram,) = sweep(problem, step)
-    unused = backend.cast(_unused(rows).mT, gram.dtype)
-    U = backend.inverse_cholesky(backend.plus_diagonal(root.mT @ gram @ root, unused))
+    backend, root, U = rows.problem.backend, rows.root, rows.mending()
     U = backend.xp.where(in_single(backend, root), U, backend.eye(U.shape[2], U.dtype))
     meat, effects, projector, *others = find(replace(rows, root=root @ U))
     return _both_sides(backend, U, meat), U @ effects, _both_sides(backend, U, projector), *others

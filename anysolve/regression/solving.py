@@ -19,6 +19,11 @@ from .state import State
 FOR_INFERENCE, FOR_COEFFICIENTS = Policy(accurate_factor=True), Policy()
 
 
+def before_sandwich(policy: Policy, backend: Backend) -> Policy:
+    """A float32 factor would hide a leverage of 1. Only slow float64 makes it worth mending."""
+    return policy._replace(single_products=False) if backend.fast_float64 else policy
+
+
 def observations(data: Data, weight_kind: str = "precision") -> dict[str, Array]:
     """The fields of the state that count the rows."""
     backend, xp = data.backend, data.backend.xp

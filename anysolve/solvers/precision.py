@@ -53,10 +53,14 @@ class Goals(NamedTuple):
     caller_iteration: float
     caller_limiting: float
     rss: float
+    #: The share of ‖r‖ that the rounding of ‖Dx‖ may reach.
+    residual: float = math.inf
 
 
 #: A float32 residual is as good as LAPACK's float32 QR. Past this error, float64 is worth its cost.
 _SINGLE_RESIDUAL_LIMIT = 1e-3
+#: Residuals whose terms are rounded by up to this share of them have a sum of squares within 1e-4.
+SINGLE_RESIDUAL_SHARE = 1 / 300
 
 
 def goals(problem: Problem, policy: Policy, residual_eps: float) -> Goals:
@@ -68,7 +72,9 @@ def goals(problem: Problem, policy: Policy, residual_eps: float) -> Goals:
     if not is_double(rounding):  # a few units in the last place
         goal = rounding * (2 if rounding > problem.eps or residual_eps < problem.eps else 8)
         limit = _SINGLE_RESIDUAL_LIMIT if residual_eps > problem.eps else goal
-        return Goals(goal, limit, goal, limit, rss=64 * rounding)
+        statistics = policy.accurate_factor and residual_eps > problem.eps
+        share = SINGLE_RESIDUAL_SHARE if statistics else math.inf
+        return Goals(goal, limit, goal, limit, rss=64 * rounding, residual=share)
     if residual_eps < problem.eps:  # extended precision is paid for, so take the last digit
         return Goals(1e-15, math.inf, 1e-15, math.inf, rss=1e-11)
     # Fourteen digits. The limiting accuracy is a worst case, which many rows average out.

@@ -8,7 +8,7 @@ residual and the gradient, and only more precision there lowers it.
 import math
 from typing import Any, NamedTuple
 
-from ..backends import Array, DType
+from ..backends import SINGLE, Array, DType
 from . import coordinates, exact, extended, sums, tolerances
 from .batching import only_where
 from .factor import Factor, Start
@@ -58,6 +58,8 @@ class Estimate(NamedTuple):
         halved = self.correction <= _SLOWEST_PROGRESS**2 * self.previous
         cancelled = self.gram_error * (self.size**2 + self.squares) > 4 * goal.rss * self.rss
         limited = self._exceeds(self.limiting, goal.limiting, goal.caller_limiting)
+        if goal.residual < math.inf:  # a fit so close that its residuals are lost in rounding
+            limited = limited | (SINGLE * self.size > goal.residual * self.rss**0.5)
         return (needed & visible & halved) | cancelled, limited
 
 

@@ -19,7 +19,7 @@ from .host import Bound, Test, failures, inspect
 from .multipliers import Multipliers, sums_of
 from .norms import or_one, tiniest, two_norm
 from .passes import Block, Sums
-from .precision import Policy, single_dtype, tries_single
+from .precision import SINGLE_RESIDUAL_SHARE, Policy, single_dtype, tries_single
 from .problem import Columns, Problem, RightHandSide
 from .reduced import MERGE_ULPS, Reduced, mass_of
 from .sums import gradient, normal_equations
@@ -32,8 +32,6 @@ _RENEWAL_GROWTH, _MOST_GROWTH = 16.0, 64.0
 _MOST_DEPARTURE = 0.5
 #: In working precision Z may magnify by this power of eps, which is far from a null direction's.
 _REACH_POWER = -0.6
-#: A float32 residual that is this share of its terms has a sum of squares within 1e-4.
-_LEAST_RESIDUAL = 300 * SINGLE
 #: A weight this many times the geometric mean may hide what the other rows say of the rank.
 _STIFF_WEIGHT = 1e3
 #: The backward error of a sum, in eps of its products.
@@ -123,7 +121,8 @@ class _Figures(NamedTuple):
             Bound(self.rss, 1 / least),
         ]
         if route.narrow:
-            tests.append(Bound(self.rss - (_LEAST_RESIDUAL * self.size) ** 2, math.inf, 0.0))
+            least_residual = SINGLE / SINGLE_RESIDUAL_SHARE * self.size
+            tests.append(Bound(self.rss - least_residual**2, math.inf, 0.0))
         return tests
 
 

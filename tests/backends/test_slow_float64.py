@@ -9,7 +9,8 @@ import scipy.linalg
 from helpers import dummy_trap, quiet_fit
 
 import anysolve
-from anysolve.solvers import precision
+from anysolve.backends import base
+from anysolve.solvers import passes, precision, transposing
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.family("torch")
@@ -178,6 +179,32 @@ def test_float32_products_give_the_accuracy_of_qr(card, rng, case, tf32):
     assert bool(cost.flops["tf32"]) == tf32
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        replace(WIDE, ridge=0.1, intercept=True, targets=3, members=3, offset=1000),
+        replace(WIDE, ridge=0.1, intercept=True, weighted=True, dtype="bfloat16"),
+        replace(WIDE, ridge=0.1, weighted=True, members=2),
+        replace(WIDE, intercept=True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("precise", [False, True])
+def test_a_large_wide_matrix_is_not_copied(card, rng, monkeypatch, case, precise):
+    case = replace(case, rows=100, columns=3000)
+    monkeypatch.setattr(transposing, "_MOST_COPIED", 0)
+    monkeypatch.setattr(passes, "_ONE_BLOCK", 0)
+    monkeypatch.setattr(base, "_BLOCK_BYTES", 1 << 20)
+    A, b, weights = case.draw(rng)
+    if case.weighted:
+        A[:, 3], weights[:, 3] = np.nan, 0
+    (x, found), cost = recorded(card, False, lambda: case.solve(A, b, weights, precise=precise))
+    exact = case.solve(host(A), host(b), host(weights))[0]
+    limit = np.minimum(3 * host(found.error), 1e-7 if precise else 1e-5)
+    assert (distance(host(x), exact) < limit).all()
+    assert precise or cost.peak_bytes < 8 * A.numel()
+
+
 @pytest.mark.parametrize("cond", [1, 10, 40])
 @pytest.mark.parametrize("values", ["many", "few"])
 @pytest.mark.parametrize("intercept", [False, True])
@@ -240,6 +267,26 @@ def test_f_tests_of_many_rows_that_explain_nothing(card, rng, streamed, tf32):
     with products(tf32):
         found = statistics(stream if streamed else anysolve.fit, on_card(X), on_card(y))
     np.testing.assert_allclose(found, statistics(anysolve.fit, X.astype(float), y), atol=2e-3)
+
+
+@pytest.mark.parametrize("noise", [1e-5, 0])
+def test_standard_errors_of_a_nearly_exact_fit(card, rng, noise):
+    X, y, _ = Case(noise=noise, intercept=True).draw(rng)
+    expected = anysolve.fit(host(X), host(y)).stderr
+    np.testing.assert_allclose(host(anysolve.fit(X, y).stderr), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("value", [0.3, 0.7, 1.1])
+def test_a_float32_factor_hides_no_leverage_of_one(card, rng, device, value):
+    """A CPU takes such a factor too, if its sample of the rows has the one that matters."""
+    X, y = rng.standard_normal((5000, 100)), rng.standard_normal(5000)
+    X[:, 0] = value * (np.arange(5000) == 0)
+    X, y = (on_card(each).to(device) for each in (X, y))
+    undefined = anysolve.fit(X, y).diagnose(X, y).cooks_distance.isnan()
+    assert undefined.nonzero().tolist() == [[0]]
+    with pytest.warns(anysolve.LeverageWarning):
+        assert anysolve.fit(X, y, cov_type="HC3").stderr.isnan().nonzero().tolist() == [[1]]
 
 
 @pytest.mark.parametrize("method", ["cholesky", "qr"])

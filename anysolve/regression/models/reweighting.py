@@ -17,7 +17,7 @@ from ..constants import with_constant
 from ..data import Data, read
 from ..result import Fit
 from ..settings import check_intercept
-from ..solving import FOR_COEFFICIENTS, FOR_INFERENCE, observations, solve
+from ..solving import FOR_COEFFICIENTS, FOR_INFERENCE, before_sandwich, observations, solve
 from ..state import Model, State
 from . import single_steps
 from .missing import with_missing
@@ -106,7 +106,7 @@ class Reweighted:
             if state := single_steps.refined_fit(narrow, counts, **options):
                 return state
             self.single = False
-        policy = FOR_INFERENCE if final else FOR_COEFFICIENTS
+        policy = before_sandwich(FOR_INFERENCE, self.backend) if final else FOR_COEFFICIENTS
         return solve(data, counts, policy=policy, warn=final, **options)
 
     def solve(self, weights: Array = None, *, final: bool = False) -> State:
