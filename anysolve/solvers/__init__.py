@@ -14,9 +14,10 @@ with bad values aside. Then comes the ladder, or `fixed_work.py` where the host 
 The rest serves those. `passes.py` and `sums.py` read the rows, `coordinates.py` shifts and scales
 them, `precision.py` and `tolerances.py` hold the policy, and `host.py` and `batching.py` choose
 members. `single.py` has the float32 rungs, and `cholesky_qr.py` writes out a Q. `wide.py` turns a
-wide problem into a tall one, `rank/` handles dependent columns, and `extended.py` doubles the
-digits of a residual. `path.py` and `pencil.py` let many ridges share one decomposition.
-`whitened.py` has the float32 products of the models that read the rows again.
+wide problem into a tall one, which `transposing.py` and `centred_view.py` build. `rank/` handles
+dependent columns, and `extended.py` doubles the digits of a residual. `path.py` and `pencil.py` let
+many ridges share one decomposition. `whitened.py` has the float32 products of the models that read
+the rows again.
 
 `reduced.py` replaces rows by a triangle that stands for them. `reduction.py` does so for rows that
 come in chunks, on a GPU through `running.py` and `multipliers.py`. `moments.py`, `windows.py` and

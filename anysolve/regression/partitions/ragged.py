@@ -16,7 +16,7 @@ from .. import sandwich
 from ..constants import with_constant
 from ..data import Data
 from ..settings import Settings
-from ..solving import observations, solve
+from ..solving import before_sandwich, observations, solve
 from ..state import Model, State
 from .assembly import Assembly
 
@@ -181,6 +181,7 @@ class Table:
 
     def _solve_batch(self, data: Data, rows: np.ndarray) -> State:
         backend, model, policy = self.backend, self.model, self.policy
+        policy = policy if model.cov_type == "classical" else before_sandwich(policy, backend)
         state = solve(
             data, intercept=model.intercept, ridge=self.penalty, policy=policy, warn=False
         )
