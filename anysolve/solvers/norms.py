@@ -89,9 +89,8 @@ def two_norms(
     """`two_norm` of two (M, scales). A card takes both in one batch, unless they are large."""
     count = max(x.shape[0] for x in (*first, *second) if x is not None)
     if not backend.accelerated or count * first[0].shape[2] ** 2 >= _MANY_COLUMNS**2:
-        return two_norm(backend, first[0], start, first[1]), two_norm(
-            backend, second[0], start, second[1]
-        )
+        one, other = (two_norm(backend, M, start, D) for M, D in (first, second))
+        return one, other
     pair = [spread(backend, M if D is None else D * M, count) for M, D in (first, second)]
     both = two_norm(backend, backend.xp.concat(pair, axis=0), start)
     return both[:count, ...], both[count:, ...]

@@ -81,6 +81,8 @@ def _viewed(problem: Problem) -> _Rows:
         return _Rows(problem, CentredView(backend, data, None, None, absent), None, squares, norm)
     mean, constant = means[0].mT, _constant_column(whole, norm)
     squares = stack(backend, [backend.squares(whole.weighted(constant)), squares], 1)
+    if absent is not None:  # a member without weight has no mean, and its NaN must show
+        absent = absent & ~backend.xp.all(absent, axis=1, keepdims=True)
     view = CentredView(backend, data, mean, constant, absent)
     centred = problem._replace(matrix=Columns(data, shift=mean))
     return _Rows(centred, view, backend.xp.zeros_like(mean), squares, norm)

@@ -71,13 +71,13 @@ class Dual(NamedTuple):
     # Conditioning
 
     def with_factor(self, factor: Factor) -> "Dual":
-        backend, relative = self.problem.backend, self.transposed.weights
+        backend, relative = self.problem.backend, Block(self.transposed).weights
         # An error in Aᴴy is one in the slopes, and the intercept takes it times the columns' mean.
         lever = 1.0 if self.mean is None else 1 + backend.frobenius(self.problem.matrix.shift)
         if factor.data_share is not None:
             lever = lever * factor.data_share
         if relative is not None:
-            lever = lever * backend.xp.max(relative.data, axis=1, keepdims=True) ** 0.5
+            lever = lever * backend.xp.max(relative, axis=1, keepdims=True) ** 0.5
         dual = self._replace(factor=factor._replace(sensitivity=lever))
         if self.problem.penalty is not None:
             return dual._replace(cond=dual._ridged_cond())

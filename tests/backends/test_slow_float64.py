@@ -205,6 +205,18 @@ def test_a_large_wide_matrix_is_not_copied(card, rng, monkeypatch, case, precise
     assert precise or cost.peak_bytes < 8 * A.numel()
 
 
+def test_a_large_wide_member_without_weight_spoils_no_other(card, rng, monkeypatch):
+    monkeypatch.setattr(transposing, "_MOST_COPIED", 0)
+    X, y, weights = replace(WIDE, members=3, weighted=True).draw(rng)
+    weights[0] = 0
+    found, expected = (
+        anysolve.fit(to(X), to(y), weights=to(weights), ridge=1e-30).params
+        for to in (torch.clone, host)
+    )
+    assert np.isnan(host(found)[0]).all()
+    assert distance(host(found), expected)[1:].max() < 1e-5
+
+
 @pytest.mark.parametrize("cond", [1, 10, 40])
 @pytest.mark.parametrize("values", ["many", "few"])
 @pytest.mark.parametrize("intercept", [False, True])

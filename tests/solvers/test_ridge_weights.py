@@ -77,3 +77,15 @@ def test_gradients_reach_the_ridge_weights(rng, shape, intercept):
     inputs = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (*values, 0.3)]
     assert torch.autograd.gradcheck(params, inputs, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(params, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("ridges", [[1, 1e-8, 1], [1, 1e-14, 1e-14]])
+def test_wide_members_that_need_different_rungs(rng, ridges):
+    A, shares = rng.standard_normal((10, 50)), rng.uniform(0.5, 2, 50)
+    A[1] = A[0]
+    b = A @ rng.standard_normal(50)
+    found = anysolve.lstsq(A, b, ridge=np.array(ridges), ridge_weights=shares).x
+    U, values, Vh = np.linalg.svd(A / shares**0.5, full_matrices=False)
+    for x, ridge in zip(found, ridges, strict=True):
+        expected = Vh[:9].T @ (values / (values**2 + ridge) * (U.T @ b))[:9] / shares**0.5
+        np.testing.assert_allclose(x, expected, atol=1e-9)
