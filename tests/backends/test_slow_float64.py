@@ -396,3 +396,13 @@ def test_gradients(card, rng, case, tf32):
     for ours, exact in zip(found, expected, strict=True):
         assert np.linalg.norm(host(ours) - host(exact)) < 3e-5 * np.linalg.norm(host(exact))
     assert case.float64_products(cost) < (1 if case.rows < case.columns else 0.25)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("dependent", [False, True])
+def test_robust_errors_of_a_nearly_exact_fit(card, rng, device, dependent):
+    X, y, _ = Case(noise=1e-6, intercept=True).draw(rng)
+    X = torch.cat([X, X[..., :1]], -1) if dependent else X
+    expected = quiet_fit(host(X), host(y), cov_type="HC3").stderr
+    found = quiet_fit(X.to(device), y.to(device), cov_type="HC3").stderr
+    np.testing.assert_allclose(host(found), expected, rtol=1e-4)
