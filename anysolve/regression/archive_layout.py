@@ -180,6 +180,7 @@ _ACCUMULATOR = {
     "log_weights": Entry("1", "1"),
     "dropped": Entry("1", "1"),
     "noise": Entry("1", "1"),
+    "noise_gain": Entry("1", "1", when=None, since=2),
     "level": Entry("1", "k"),
     "mass": Entry("1", "1"),
     "shift": Entry("1", "n-1", when="intercept"),

@@ -19,11 +19,11 @@ from ..solvers import (
     Sums,
     gram_error,
     or_one,
+    ordinary_in_single,
     per_row,
     row_error,
     single_rows,
     two_norm,
-    within_range,
 )
 from .data import Data
 from .rows import Rows, in_single, may_be_single
@@ -104,7 +104,8 @@ def _meat_error(rows: Rows, meat: Array, rounding: Array, variance: Array) -> Ar
     inverse = backend.inverse_cholesky(backend.cast(meat, backend.floating(double=False)))
     noise = by_target(rounding) * xp.sqrt(largest)
     error = gram_error(backend, meat, backend.cast(inverse, meat.dtype), noise)
-    error = backend.where(~within_range(backend, largest).failed(), error, xp.inf)
+    extreme = ordinary_in_single(backend, largest, squared=True).failed()
+    error = backend.where(~extreme, error, xp.inf)
     return xp.reshape(error, (members, k, 1))
 
 

@@ -17,11 +17,12 @@ members. `single.py` has the float32 rungs, and `cholesky_qr.py` writes out a Q.
 wide problem into a tall one, which `transposing.py` and `centred_view.py` build. `rank/` handles
 dependent columns, and `extended.py` doubles the digits of a residual. `path.py` and `pencil.py` let
 many ridges share one decomposition. `whitened.py` has the float32 products of the models that read
-the rows again.
+the rows again. `screening.py` mends extreme values, and `blanks.py` tells zeros from underflow.
 
 `reduced.py` replaces rows by a triangle that stands for them. `reduction.py` does so for rows that
-come in chunks, on a GPU through `running.py` and `multipliers.py`. `moments.py`, `windows.py` and
-`ranges.py` serve many short runs of one table's rows: groups and rolling windows.
+come in chunks, on a GPU through `running.py`, which `routes.py`, `renewal.py`, `weak.py` and
+`multipliers.py` serve. `moments.py`, `windows.py` and `ranges.py` are for many short runs of one
+table's rows: groups and rolling windows.
 
 `constrained/` adds bounds and equalities, by active sets on the reduced rows.
 
@@ -52,6 +53,7 @@ from .ranges import BATCH_ELEMENTS, range_sums, range_triangles, similar_sizes
 from .rank_rule import HALF_ULPS, INPUT_ULPS, WORKING_ULPS, with_exact_columns
 from .reduced import Reduced, reduce
 from .reduction import Reduction
+from .screening import ordinary_in_single
 from .tall import Tall
 from .tolerances import DOUBTFUL, SINGLE_COVARIANCE_ERROR, constant_spread
 from .triage import no_answer
@@ -64,20 +66,78 @@ from .whitened import (
     row_error,
     single_rows,
     whitens_in_single,
-    within_range,
 )
 from .windows import window_moments
 
 __all__ = [
-    "BATCH_ELEMENTS", "DOUBTFUL", "FEW_VECTORS", "HALF_ULPS", "INPUT_ULPS", "METHODS_BY_COST",
-    "SINGLE_COVARIANCE_ERROR", "SUM_ROUNDING", "WORKING_ULPS", "Answer", "Block", "Columns",
-    "Conflict", "Constraints", "Factor", "Geometry", "Moments", "Pencil", "Policy", "Problem",
-    "Reduced", "Reduction", "SingleProducts", "Solved", "Solver", "Sums", "Tall", "about_mean",
-    "basis_rounding", "centre", "centred", "cholesky_qr_of", "constant_spread", "failures",
-    "feasible", "geometry_width", "gram_error", "group_moments", "inspect", "is_array", "lengths",
-    "merge_rows", "no_answer", "or_one", "per_row", "power_of_two", "probe", "range_sums",
-    "range_triangles", "rebuild", "reduce", "reduce_rows", "rough_solution", "row_error",
-    "similar_sizes", "single_rows", "solve", "solve_again", "solve_constrained", "solve_moments",
-    "solve_on_face", "spread", "stack", "sweep", "take_rows", "two_norm", "whitens_in_single",
-    "window_moments", "with_exact_columns", "within_range",
+    "BATCH_ELEMENTS",
+    "DOUBTFUL",
+    "FEW_VECTORS",
+    "HALF_ULPS",
+    "INPUT_ULPS",
+    "METHODS_BY_COST",
+    "SINGLE_COVARIANCE_ERROR",
+    "SUM_ROUNDING",
+    "WORKING_ULPS",
+    "Answer",
+    "Block",
+    "Columns",
+    "Conflict",
+    "Constraints",
+    "Factor",
+    "Geometry",
+    "Moments",
+    "Pencil",
+    "Policy",
+    "Problem",
+    "Reduced",
+    "Reduction",
+    "SingleProducts",
+    "Solved",
+    "Solver",
+    "Sums",
+    "Tall",
+    "about_mean",
+    "basis_rounding",
+    "centre",
+    "centred",
+    "cholesky_qr_of",
+    "constant_spread",
+    "failures",
+    "feasible",
+    "geometry_width",
+    "gram_error",
+    "group_moments",
+    "inspect",
+    "is_array",
+    "lengths",
+    "merge_rows",
+    "no_answer",
+    "or_one",
+    "ordinary_in_single",
+    "per_row",
+    "power_of_two",
+    "probe",
+    "range_sums",
+    "range_triangles",
+    "rebuild",
+    "reduce",
+    "reduce_rows",
+    "rough_solution",
+    "row_error",
+    "similar_sizes",
+    "single_rows",
+    "solve",
+    "solve_again",
+    "solve_constrained",
+    "solve_moments",
+    "solve_on_face",
+    "spread",
+    "stack",
+    "sweep",
+    "take_rows",
+    "two_norm",
+    "whitens_in_single",
+    "window_moments",
+    "with_exact_columns",
 ]  # fmt: skip

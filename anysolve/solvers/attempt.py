@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from . import coordinates
+from . import blanks, coordinates
 from .factor import Start
 from .host import Test
 from .precision import Policy
 from .problem import Columns, Problem, RightHandSide
 from .qr import Triangle
+from .screening import InRange
 from .spectrum import Spectrum
 from .tall import Tall
 from .wide import Dual
@@ -34,6 +35,8 @@ class Attempt(NamedTuple):
     gram_factor: Any = None
     triangle: Triangle | None = None
     spectrum: Spectrum | None = None
+    #: Every length of zero is known to be that of a blank column or target.
+    blank_zeros: bool = False
 
     @classmethod
     def begin(cls, given: Problem, targets: Columns | None) -> "Attempt":
@@ -67,6 +70,14 @@ class Attempt(NamedTuple):
             preconditions=preconditions and (*preconditions, *full_rank),
             **reusable,
         )
+
+    def excusing(self, tests: tuple[Test, ...]) -> tuple[Test, ...]:
+        return blanks.excused(tests) if self.blank_zeros else tests
+
+    @property
+    def is_single(self) -> bool:
+        """Whether the last rung's pass had float32 products, so that it tests their range."""
+        return any(isinstance(test, InRange) for test in (*self.tests, *self.preconditions))
 
     def needs_covariance(self, policy: Policy) -> bool:
         return policy.accurate_factor and isinstance(self.form, Tall)

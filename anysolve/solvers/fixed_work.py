@@ -2,7 +2,7 @@
 
 import math
 
-from . import refine
+from . import blanks, refine
 from .attempt import Attempt
 from .host import Bound, Test, failures
 from .ladder import Solved
@@ -10,7 +10,7 @@ from .passes import Block
 from .precision import Policy
 from .problem import Columns, Problem
 from .rungs import rungs, scaled_rows
-from .screening import ordinary
+from .screening import can_leave_range, ordinary
 from .wide import Dual
 
 
@@ -23,23 +23,16 @@ def without_asking(given: Problem, targets: Columns | None, policy: Policy) -> S
         attempt = scaled_rows(attempt, policy) or attempt
     answer = attempt.solver.finish(attempt.rhs, refine.first(attempt.start, policy), policy)
     # Half the digits of the result, where a step that converges leaves nearly all.
-    tests = *attempt.tests, *_unscreened_tests(attempt)
+    tests = *blanks.excused(attempt.tests), *_unscreened_tests(attempt)
     doubted = failures(backend, tests) | ~(answer.error <= policy.rounding**0.5)
-    if targets is not None and _can_leave_range(given, targets):
-        # Squares of zero are those of zeros, unless they have underflowed.
-        nonzero = backend.xp.any(Block(given).unshifted(targets) != 0, axis=1, keepdims=True)
-        extreme = ordinary(given, attempt.rhs.original.squares, squared=True).failed()
-        doubted = doubted | (extreme & nonzero)
+    rhs = attempt.rhs.original
+    if rhs.targets is not None and (attempt.is_single or can_leave_range(given, targets)):
+        extreme = ordinary(given, rhs.squares, squared=True).failed()
+        doubted = doubted | (extreme & blanks.varies(begun.given, rhs.targets))
     x, error, rss = (
         backend.overwrite(each, doubted, math.nan) for each in (answer.x, answer.error, answer.rss)
     )
     return Solved(attempt.solver, answer._replace(x=x, error=error, rss=rss), settled=True)
-
-
-def _can_leave_range(given: Problem, targets: Columns | None) -> bool:
-    """Products of a few float32 values cannot underflow in float64."""
-    parts = (part for part in (given.matrix, given.weights, targets) if part is not None)
-    return any(given.backend.eps(part.data.dtype) <= given.eps for part in parts)
 
 
 def _unscreened_tests(attempt: Attempt) -> list[Test]:
@@ -54,6 +47,6 @@ def _unscreened_tests(attempt: Attempt) -> list[Test]:
             Bound(weights, math.inf, 0.0),
             ordinary(given, backend.sum(weights), squared=True),
         ]
-    if _can_leave_range(given, attempt.targets):
+    if can_leave_range(given, attempt.targets):
         tests.append(ordinary(given, attempt.start.factor.lengths))
     return tests

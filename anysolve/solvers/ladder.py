@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..backends import Array, Backend
 from ..errors import SingularMatrixError
-from . import refine
+from . import blanks, refine
 from .answer import Answer, Solver
 from .attempt import Attempt
 from .batching import merge, partition, subset
@@ -16,7 +16,7 @@ from .precision import Policy, goals
 from .problem import Columns, Problem
 from .refine import Iterate
 from .rungs import rungs
-from .screening import Screened, ordinary, screen
+from .screening import InRange, Screened, ordinary, screen
 from .tall import Tall
 from .wide import Dual
 
@@ -56,7 +56,14 @@ def climb(
             continue
         unscreened = not screened and attempt.start is None  # this rung was the first to read A
         attempt, now = tried, refine.first(tried.start, policy)
-        verdict = _judge(attempt, now, policy, _range_tests(attempt) if unscreened else ())
+        ranges = _range_tests(attempt) if unscreened else ()
+        verdict = _judge(attempt, now, policy, ranges)
+        factor, rhs, _ = attempt.start
+        if verdict.zeros and blanks.zeros_are_blank(
+            attempt.given, factor, rhs, single=attempt.is_single
+        ):
+            attempt = attempt._replace(blank_zeros=True)
+            verdict = _judge(attempt, now, policy, ranges)
         if verdict.out_of_range and (mended := _mended(given, targets)) is not None:
             return mended
 
@@ -70,7 +77,7 @@ def climb(
         if not verdict.some_can_precondition:
             attempt = attempt._replace(preconditions=())
         if verdict.some_pass:
-            failing = failures(backend, attempt.tests)
+            failing = failures(backend, attempt.excusing(attempt.tests))
             failed, passed = partition(backend, failing, attempt.given.batch)
             solver, start, now = subset(backend, (attempt.solver, attempt.start, now), passed)
             parts.append(Solved(solver, solver.finish(start.rhs, now, policy)))
@@ -81,13 +88,15 @@ def climb(
 
 
 def _mended(given: Problem, targets: Columns | None) -> Screened | None:
-    """None if nothing was wrong, as with a column of zeros. A wide ridge may be negligible."""
+    """None if nothing was wrong, as with a row of zeros. A wide ridge may be negligible."""
     mended = screen(given, targets, uniformly=given.is_wide)
     return mended if mended.changed or (given.is_wide and given.penalty is not None) else None
 
 
 class _Verdict(NamedTuple):
     out_of_range: bool
+    #: Whether a length of zero failed a test, which it would pass if it is a blank's.
+    zeros: bool
     some_fail: bool
     some_pass: bool
     some_can_precondition: bool
@@ -97,11 +106,12 @@ class _Verdict(NamedTuple):
     inexact: bool
 
 
-def _judge(attempt: Attempt, now: Iterate, policy: Policy, ranges: Sequence[Test]) -> _Verdict:
+def _judge(attempt: Attempt, now: Iterate, policy: Policy, ranges: tuple[Test, ...]) -> _Verdict:
     """Everything that the host must know of an attempt, for the price of one sync."""
     problem = attempt.start.factor.problem
-    asked = ranges, attempt.tests, attempt.preconditions, now.estimate
-    host, (ranges, tests, preconditions, estimate) = inspect(problem.backend, asked)
+    asked = tuple(map(attempt.excusing, (ranges, attempt.tests, attempt.preconditions)))
+    host, (asked, estimate) = inspect(problem.backend, (asked, now.estimate))
+    ranges, tests, preconditions = asked
 
     if estimate is None:  # the first solution is sure to need a step
         inexact = host.full((1, 1, 1), True, host.xp.bool)
@@ -115,15 +125,19 @@ def _judge(attempt: Attempt, now: Iterate, policy: Policy, ranges: Sequence[Test
         failed, ~failed, *needs, inexact, *[test.failed() for test in ranges]
     )
     promising = some_fail and bool(preconditions) and host.flags(~failures(host, preconditions))[0]
+    zeros = False
+    if (some_fail or any(out_of_range)) and not attempt.blank_zeros:
+        at_zero = [t.value == 0 for some in asked for t in some if isinstance(t, InRange)]
+        zeros = bool(at_zero) and any(host.flags(*at_zero))
     return _Verdict(
-        any(out_of_range), some_fail, some_pass, promising, (step, digits), some_inexact
+        any(out_of_range), zeros, some_fail, some_pass, promising, (step, digits), some_inexact
     )
 
 
 def _range_tests(attempt: Attempt) -> tuple[Test, ...]:
     """That the first pass met no bad or extreme value."""
     problem, rhs = attempt.given, attempt.rhs.original
-    tests = [ordinary(problem, attempt.start.factor.lengths)]
+    tests: list[Test] = [ordinary(problem, attempt.start.factor.lengths)]
     if rhs.targets is not None:
         tests.append(ordinary(problem, problem.backend.scalar(rhs.squares), squared=True))
     if isinstance(attempt.solver, Dual):

@@ -18,10 +18,12 @@ from .batching import merge, spread, subset
 from .cholesky import contracts
 from .factor import Factor
 from .groups import Blank, Groups
+from .host import failures
 from .pencil import Damped, Pencil, as_columns, as_members, multiples_of
 from .precision import Policy
 from .problem import Columns, Problem, RightHandSide
 from .screening import in_range
+from .single import in_single_range
 from .tall import Tall, start_from
 from .wide import Dual
 
@@ -144,7 +146,7 @@ class Path(NamedTuple):
         def projected(targets: Columns | None) -> RightHandSide:
             return sums.project(problem, coordinates.right_hand_side(problem, targets), dtype)
 
-        return in_range(problem, targets, policy, projected)
+        return in_range(problem, targets, policy, dtype, projected)
 
     def _for_columns(self, places: Array, k: int) -> Any:
         """A solver of one member, with k columns for each of these ridges."""
@@ -282,7 +284,10 @@ def _derive(
     pencil = Pencil.of(backend, base.factor.inverse, problem.penalty)
     form = _with_ridges(base, least, values)
     form = form.with_factor(multiples_of(base.factor, pencil, form.factor.problem, values / least))
-    failed = contracts(form.factor, tolerances.PRECONDITIONS).failed()
+    tests = [contracts(form.factor, tolerances.PRECONDITIONS)]
+    if base.factor.dtype != problem.dtype:
+        tests += in_single_range(form.factor, RightHandSide())
+    failed = failures(backend, tests)
 
     def choose(members: np.ndarray) -> Path:
         own = backend.asarray(places[members], backend.index_dtype)

@@ -5,6 +5,7 @@ caller's arrays are never copied: `passes.py` reads them a block at a time, in t
 coordinates of `coordinates.py`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from ..backends import Array, Backend, DType
@@ -30,6 +31,9 @@ class Columns(NamedTuple):
     def batch(self) -> int:
         parts = self.data if self.members is None else self.members, self.scale, self.shift
         return max([int(part.shape[0]) for part in parts if part is not None])
+
+    def only(self, rows: slice) -> "Columns":
+        return self._replace(data=self.data[:, rows, :])
 
     def subset(self, backend: Backend, index: Array) -> "Columns":
         """Members are named and not gathered, which would copy them."""
@@ -61,6 +65,8 @@ class Problem(NamedTuple):
     constant: Columns | None = None
     unweighted: "Problem | None" = None
     backward_error: float = 0.0
+    #: Where that is from float32 products of only the strong columns (`weak.py`), their 1/σₙ.
+    single_gain: float = math.inf
     #: Rows of zero weight are read as zeros, because they hold NaN or extreme values.
     masked: bool = False
     #: The features differ in their penalty; and the ridge's rows, not a transpose, make it tall.
@@ -146,14 +152,9 @@ class Problem(NamedTuple):
         parts = self.matrix, self.weights, self.constant, targets
         return max([part.batch for part in parts if part is not None])
 
-    def every(self, stride: int) -> "Problem":
-        """A sample of evenly spaced rows."""
-
-        def sampled(part: Columns | None) -> Any:
-            return part and part._replace(data=part.data[:, ::stride, :])
-
-        parts = {name: sampled(getattr(self, name)) for name in ("matrix", "weights", "constant")}
-        return self._replace(**parts)
+    def only(self, rows: slice) -> "Problem":
+        parts = {name: getattr(self, name) for name in ("matrix", "weights", "constant")}
+        return self._replace(**{name: part and part.only(rows) for name, part in parts.items()})
 
     def subset(self, backend: Backend, index: Array) -> "Problem":
         fields: tuple[Any, ...] = subset(backend, tuple(self), index)

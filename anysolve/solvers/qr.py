@@ -34,7 +34,7 @@ def qr(problem: Problem, rhs: RightHandSide, triangle: Triangle, keep: Array = N
     held at zero.
     """
     backend, rhs = problem.backend, project(problem, rhs, problem.dtype)
-    R, y, _ = triangle if keep is None else _pinned(problem, triangle, keep)
+    R, y, _ = triangle if keep is None else pinned(problem, triangle, keep)
     if rhs.linear is not None:
         forward = backend.solve_triangular(backend.adjoint(R), rhs.linear, lower=True)
         y = forward if rhs.targets is None else y + forward
@@ -112,7 +112,7 @@ def _diagonal_rows(problem: Problem, entries: Array, k: int) -> Sums:
     return rows, problem.backend.zeros((1, rows.shape[1], k), problem.dtype), 0.0
 
 
-def _pinned(problem: Problem, triangle: Triangle, keep: Array) -> Sums:
+def pinned(problem: Problem, triangle: Triangle, keep: Array) -> Sums:
     """A unit row in place of each column that is not kept."""
     kept = problem.backend.xp.where(keep.mT, triangle.R, 0.0), triangle.projected, 0.0
     pins = _diagonal_rows(problem, ~keep, triangle.projected.shape[2])

@@ -9,8 +9,9 @@ import math
 from typing import NamedTuple
 
 from ..backends import Array, Backend
-from . import cholesky, refine, tolerances
+from . import blanks, cholesky, refine, tolerances
 from .batching import stack
+from .factor import Factor, Start
 from .host import inspect
 from .norms import or_one
 from .passes import Block
@@ -18,6 +19,7 @@ from .precision import Policy
 from .problem import Columns, Problem, RightHandSide
 from .qr import merge_rows, reduce_blocks
 from .screening import ordinary, screen
+from .tall import start_from
 
 #: Under this 1/σₙ², a Gram factor's error κ²u is within a few times Householder's κu.
 _NEARLY_ORTHOGONAL = 16
@@ -46,6 +48,15 @@ class Reduced(NamedTuple):
     column_rounding: Array = None
     #: (p, n): R without the weights, where those could be mistaken for the input's rounding.
     unweighted: Array = None
+    #: As in `Problem`.
+    single_gain: float = math.inf
+
+    def with_error(self, backend: Backend, error: float, single_gain: float) -> "Reduced":
+        """After a merge with rows that have this backward error."""
+        both = (self.backward_error, self.single_gain), (error, single_gain)
+        gains = [gain for own, gain in both if own > tolerances.DOUBLE_BACKWARD_ERROR]
+        error = max(self.backward_error, error) + MERGE_ULPS * backend.eps(self.mass.dtype)
+        return self._replace(backward_error=error, single_gain=max(gains, default=math.inf))
 
     def shifted(self, backend: Backend, shift: Array, level: Array) -> "Reduced":
         """The same rows about another centre. R's first column is what became of the ones."""
@@ -86,15 +97,8 @@ class Reduced(NamedTuple):
         if a.unweighted is not None or b.unweighted is not None:
             rows = [each.R if each.unweighted is None else each.unweighted for each in (a, b)]
             unweighted = backend.triangle(stack(backend, rows, 1))
-        error = max(a.backward_error, b.backward_error) + MERGE_ULPS * backend.eps(R.dtype)
-        return a.with_rounding_of(backend, b)._replace(
-            R=R,
-            projected=projected,
-            rss=rss,
-            mass=mass,
-            backward_error=error,
-            unweighted=unweighted,
-        )
+        a = a.with_rounding_of(backend, b).with_error(backend, b.backward_error, b.single_gain)
+        return a._replace(R=R, projected=projected, rss=rss, mass=mass, unweighted=unweighted)
 
     def problem(
         self, backend: Backend, batch: int, members: Array = None
@@ -115,6 +119,7 @@ class Reduced(NamedTuple):
                 column_rounding=self.column_rounding,
                 constant=Columns(R[:, :, :1], members) if first else None,
                 backward_error=max(self.backward_error, problem.eps),
+                single_gain=self.single_gain,
             )
 
         unweighted = None if self.unweighted is None else of(self.unweighted)
@@ -160,6 +165,23 @@ def _householder_error(problem: Problem) -> float:
     return problem.eps * (ulps if backend.has_float64 else ulps / 8)
 
 
+def _by_normal_equations(problem: Problem, targets: Columns) -> Start | None:
+    """None unless the columns are well-conditioned, apart from blank ones, and in range."""
+    backend, start = problem.backend, cholesky.cholesky(problem, RightHandSide(targets))
+    factor, rhs, _ = start
+
+    def faults(factor: Factor) -> list[Array]:
+        tests = ordinary(problem, factor.lengths), ordinary(problem, rhs.squares, squared=True)
+        contracts = cholesky.contracts(factor, tolerances.gram_contraction(problem.eps))
+        return [test.failed() for test in (contracts, *blanks.excused(tests))]
+
+    some_zero, *failed = backend.flags(factor.lengths == 0, *faults(factor))
+    if some_zero and blanks.zeros_are_blank(problem, factor, rhs, single=False):
+        start = start_from(cholesky.factor_columns(factor, factor.lengths > 0), rhs)
+        failed = backend.flags(*faults(start.factor))
+    return None if any(failed) else start
+
+
 def _by_cholesky(problem: Problem, targets: Columns) -> tuple[Array, Array, Array, float] | None:
     """For well-conditioned rows: R from the Gram matrix, and Qᴴb as R times the refined solution.
 
@@ -169,11 +191,9 @@ def _by_cholesky(problem: Problem, targets: Columns) -> tuple[Array, Array, Arra
     """
     backend, policy = problem.backend, Policy(problem.eps)
     problem = problem._replace(rounding=backend.eps(problem.matrix.data.dtype))  # the finest column
-    factor, rhs, _ = start = cholesky.cholesky(problem, RightHandSide(targets))
-    ill = cholesky.contracts(factor, tolerances.gram_contraction(problem.eps)).failed()
-    odd_targets = ordinary(problem, rhs.squares, squared=True).failed() & (rhs.squares != 0)
-    if any(backend.flags(ill, ordinary(problem, factor.lengths).failed(), odd_targets)):
+    if (start := _by_normal_equations(problem, targets)) is None:
         return None
+    factor, rhs, _ = start
     solution = refine.refine(factor, rhs, policy, refine.first(start, policy))
     rss, magnified = solution.estimate.rss, factor.inverse_norm**2
     noisy = magnified * rss**0.5 > math.sqrt(problem.rows) * solution.estimate.size
@@ -183,5 +203,9 @@ def _by_cholesky(problem: Problem, targets: Columns) -> tuple[Array, Array, Arra
     else:  # an error of κ²u in RᴴR moves a solution as one of κu in the rows would
         near, inverse_norm = inspect(backend, factor.inverse_norm)
         error = problem.eps * float(near.xp.max(inverse_norm))
-    R = backend.invert_upper(factor.inverse)
+    if factor.keep is None:
+        R = backend.invert_upper(factor.inverse)
+    else:
+        pins = backend.cast(~factor.keep, problem.real_dtype)
+        R = backend.invert_upper(backend.plus_diagonal(factor.inverse, pins)) * (1 - pins)
     return R, R @ solution.x, backend.batched(rss), error

@@ -14,6 +14,8 @@ from .running import Running
 #: A CPU merges triangles, which costs as much as reducing several rows for each column. An
 #: accelerator needs only enough rows for a first factor that resembles those of later chunks.
 _CPU_ROWS_A_COLUMN, _FIRST_ROWS_A_COLUMN = 24, 4
+#: The same where that factor must come from float64. It may be in vain, so take at most half.
+_HEAD_ROWS_A_COLUMN, _LEAST_HEADS = 8, 2
 #: A chunk of fewer elements costs less in arithmetic than in calls.
 _LEAST_ELEMENTS = 1 << 19
 #: Adding n × n sums to one another costs as much as the products of this many rows.
@@ -47,9 +49,11 @@ class Reduction(NamedTuple):
             problem = rank_rule.with_exact_columns(problem)
         if self.open and (extended := running.extend(self.open, problem, targets, policy)):
             return self._replace(open=extended)
-        problem, targets = _centred(problem, targets)
+        given, (problem, targets) = (problem, targets), _centred(problem, targets)
         can_begin = backend.accelerated and rows >= 2 * problem.columns > 0 and not self.open
         if can_begin and (begun := running.begin(problem, targets, policy)):
+            return self._replace(open=begun)
+        if can_begin and not self.parts and (begun := _begin_with_head(*given, policy)):
             return self._replace(open=begun)
 
         reduced = _with_unweighted(problem, targets)
@@ -92,6 +96,16 @@ class Reduction(NamedTuple):
         """Whether every column already counts as rounded to this eps."""
         known = [reduced for reduced, _ in self.parts] + ([self.open.frame] if self.open else [])
         return any(each.column_rounding is None and each.rounding >= rounding for each in known)
+
+
+def _begin_with_head(problem: Problem, targets: Columns, policy: Policy) -> Running | None:
+    """For a long chunk with weak columns, which its first rows are enough to find."""
+    height = _HEAD_ROWS_A_COLUMN * problem.columns
+    if problem.rows < _LEAST_HEADS * height:
+        return None
+    head, rest = ((problem.only(s), targets.only(s)) for s in (slice(height), slice(height, None)))
+    first = Reduction().plus(*head, policy)
+    return first and first.open and running.extend(first.open, *rest, policy)
 
 
 def _centred(problem: Problem, targets: Columns) -> tuple[Problem, Columns]:

@@ -117,7 +117,8 @@ def null_space(attempt: Attempt, policy: Policy) -> Attempt | None:
         return None
     backend, guess = attempt.problem.backend, guessed.from_gram
     if failed.dtype != attempt.problem.dtype:  # the ladder has screened only for float64's range
-        if backend.flags(failures(backend, in_single_range(failed, attempt.rhs)))[0]:
+        in_range = attempt.excusing(in_single_range(failed, attempt.rhs))
+        if backend.flags(failures(backend, in_range))[0]:
             return None
         guess = guessed.from_single_gram
     found = guess(failed, attempt.rhs, policy)

@@ -7,9 +7,9 @@ again, to tell bad values from extreme ones. What is bad becomes NaN in its own 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..backends import Array
+from ..backends import SINGLE, Array, Backend, DType
 from . import coordinates
-from .host import Bound, Test
+from .host import Bound
 from .norms import power_of_two, tiniest
 from .passes import Block, Sums, sweep
 from .precision import Policy
@@ -21,14 +21,38 @@ _LENGTH_ROOT = 6
 _ENTRY_ROOT = 8
 
 
-def ordinary(problem: Problem, value: Array, *, squared: bool = False) -> Test:
+class InRange(NamedTuple):
+    """The test that least ≤ value ≤ 1/least. See `blanks.py` for when a zero passes."""
+
+    value: Array
+    least: float
+    zero_passes: bool = False
+
+    def failed(self) -> Array:
+        outside = Bound(self.value, 1 / self.least, self.least).failed()
+        return outside & (self.value != 0) if self.zero_passes else outside
+
+
+def ordinary(problem: Problem, value: Array, *, squared: bool = False) -> InRange:
     """That lengths, or their squares, are neither NaN, zero nor extreme."""
-    least = tiniest(problem.backend, problem.dtype) ** ((1 + squared) / _LENGTH_ROOT)
-    return Bound(value, 1 / least, least)
+    return InRange(value, tiniest(problem.backend, problem.dtype) ** ((1 + squared) / _LENGTH_ROOT))
 
 
-def _extreme(problem: Problem, size: Array) -> Array:
-    least: float = tiniest(problem.backend, problem.dtype) ** (1 / _ENTRY_ROOT)
+def ordinary_in_single(backend: Backend, value: Array, *, squared: bool = False) -> InRange:
+    """The same for sums of float32 products: the terms that matter neither overflow nor vanish."""
+    least = tiniest(backend, backend.floating(double=False)) / SINGLE**2
+    return InRange(value, least if squared else least**0.5)
+
+
+def can_leave_range(given: Problem, targets: Columns | None) -> bool:
+    """Products of a few float32 values cannot underflow in float64."""
+    parts = (part for part in (given.matrix, given.weights, targets) if part is not None)
+    return any(given.backend.eps(part.data.dtype) <= given.eps for part in parts)
+
+
+def _extreme(problem: Problem, size: Array, dtype: DType = None) -> Array:
+    dtype = problem.dtype if dtype is None else dtype
+    least: float = tiniest(problem.backend, dtype) ** (1 / _ENTRY_ROOT)
     return (size > 0) & ((size < least) | (size > 1 / least)) & problem.backend.xp.isfinite(size)
 
 
@@ -131,12 +155,12 @@ def _screen_weights(problem: Problem) -> tuple[Problem, Array]:
     return problem, spoilt
 
 
-def screen_targets(problem: Problem, targets: Columns) -> Columns:
-    """Targets in range. One that holds NaN or infinity gets a scale of NaN."""
+def screen_targets(problem: Problem, targets: Columns, dtype: DType = None) -> Columns:
+    """Targets in range for products in `dtype`. One that is not finite gets a scale of NaN."""
     backend, xp = problem.backend, problem.backend.xp
     size = _largest(problem._replace(masked=problem.weights is not None), targets)
     finite = xp.isfinite(size)
-    if not any(backend.flags(~finite, _extreme(problem, size))):
+    if not any(backend.flags(~finite, _extreme(problem, size, dtype))):
         return targets
     return _scaled(targets, xp.where(finite, 1 / power_of_two(backend, size), xp.nan))
 
@@ -145,20 +169,25 @@ def in_range(
     problem: Problem,
     targets: Columns | None,
     policy: Policy,
+    dtype: DType,
     measure: Callable[[Columns | None], RightHandSide],
 ) -> RightHandSide:
-    """`measure` targets that came after the factorisation, and again if they must be scaled."""
+    """`measure` targets that came after the factorisation, and again if they must be scaled for
+    products in `dtype`."""
     rhs = measure(targets)
     if policy.steps is not None:
         return rhs
     if targets is None:
         own = coordinates.normalised(problem, rhs.original)
         return own if rhs.primal is None else rhs._replace(primal=own)
-    if not problem.backend.flags(ordinary(problem, rhs.original.squares, squared=True).failed())[0]:
+    backend, squares = problem.backend, rhs.original.squares
+    test = ordinary(problem, squares, squared=True)
+    test = test if dtype == problem.dtype else ordinary_in_single(backend, squares, squared=True)
+    if not backend.flags(test.failed())[0]:
         return rhs
     mended = targets
     if problem.weights is not None and not problem.masked:  # absent rows may hold anything
         block = Block(problem)
         mended = targets._replace(data=block.present(block.raw(targets)), members=None)
-    mended = screen_targets(problem, mended)
+    mended = screen_targets(problem, mended, dtype)
     return rhs if mended is targets else measure(mended)

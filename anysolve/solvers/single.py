@@ -1,11 +1,13 @@
 """The rungs whose Gram matrix is in float32. `precision.py` says where that pays."""
 
+import math
+
 from ..backends import SINGLE, Array, is_double
 from . import cholesky, tolerances
 from .attempt import Attempt
 from .factor import Factor
 from .host import Bound, Test
-from .norms import tiniest, two_norm
+from .norms import two_norm
 from .passes import Block
 from .precision import (
     SAMPLED_ROWS_A_COLUMN,
@@ -17,20 +19,27 @@ from .precision import (
     tries_single,
 )
 from .problem import Problem, RightHandSide
+from .screening import ordinary_in_single
 from .sums import normal_equations
 from .tall import Tall
+
+#: A ridge keeps a column's length in range however small its values are, and a larger one shrinks
+#: x. Over this length and this share of it for the data, what underflows in Aᴴb or x is negligible.
+_LEAST_UNDER_A_RIDGE = 1e-6
 
 
 def in_single_range(factor: Factor, rhs: RightHandSide) -> tuple[Test, ...]:
     """That no float32 product of columns, targets or weights can have left the range."""
     problem, backend = factor.problem, factor.problem.backend
-    least = tiniest(backend, single_dtype(problem)) / SINGLE**2
-    tests = [Bound(factor.lengths, least**-0.5, least**0.5)]
+    tests: list[Test] = [ordinary_in_single(backend, factor.lengths)]
+    if factor.data_share is not None:
+        ridged = factor.lengths, factor.data_share
+        tests += [Bound(each, math.inf, _LEAST_UNDER_A_RIDGE) for each in ridged]
     targets = rhs.original
     if targets.targets is not None:
-        tests.append(Bound(targets.squares, 1 / least, least))
+        tests.append(ordinary_in_single(backend, targets.squares, squared=True))
     if problem.weights is not None:
-        tests.append(Bound(backend.sum(Block(problem).weights), least**-0.5, least**0.5))
+        tests.append(ordinary_in_single(backend, backend.sum(Block(problem).weights)))
     return tuple(tests)
 
 
@@ -55,7 +64,8 @@ def _sample_refuses(problem: Problem, limit: float) -> bool:
     if not backend.fast_float64:
         return False
     stride = problem.rows // (SAMPLED_ROWS_A_COLUMN * problem.columns)
-    sample = normal_equations(problem.every(stride), RightHandSide(), single, single)[0]
+    rows = problem.only(slice(None, None, stride))
+    sample = normal_equations(rows, RightHandSide(), single, single)[0]
     gram = backend.cast(cholesky.with_ridge(problem, stride * sample), single)
     inverse = backend.diagonal(gram) ** 0.5 * backend.inverse_cholesky(gram)
     inverse_norm = two_norm(backend, inverse) * (1 - 1 / SAMPLED_ROWS_A_COLUMN) ** 0.5

@@ -83,7 +83,7 @@ def decompose(problem: Problem, matrix: Array, rcond: float | None) -> Spectrum:
     cutoff = rank_rule.cutoffs(problem, top) if rcond is None else rcond * top
     if cutoff.shape[1] > 1:  # stretch the coarser columns, until one cut-off suits all
         finest = xp.min(cutoff, axis=1, keepdims=True)
-        lengths, cutoff = lengths * or_one(backend, cutoff / finest), finest
+        lengths, cutoff = lengths * or_one(backend, cutoff / or_one(backend, finest)), finest
         U, values, directions = _svd(problem, matrix, lengths)
     return Spectrum(U, values, directions, values > cutoff, cutoff, origin, lengths, unit_values)
 

@@ -1,5 +1,6 @@
 """A factor of a tall matrix as a `Solver`: first solution, refinement, the caller's units."""
 
+import math
 from typing import NamedTuple
 
 from ..backends import Array
@@ -11,7 +12,7 @@ from .precision import Policy
 from .problem import Columns, RightHandSide
 from .refine import Iterate
 from .screening import in_range
-from .tolerances import tensor_core_bias
+from .tolerances import DOUBLE_BACKWARD_ERROR, SUM_ULPS, tensor_core_bias
 
 
 class Tall(NamedTuple):
@@ -52,7 +53,7 @@ class Tall(NamedTuple):
             rhs = coordinates.right_hand_side(problem, targets, linear)
             return sums.project(problem, rhs, dtype)
 
-        start = start_from(factor, in_range(problem, targets, policy, projected))
+        start = start_from(factor, in_range(problem, targets, policy, dtype, projected))
         return self.finish(start.rhs, refine.first(start, policy), policy)
 
     def finish(self, rhs: RightHandSide, now: Iterate, policy: Policy) -> Answer:
@@ -117,6 +118,29 @@ def relative_error(factor: Factor, now: Iterate, backward_error: float) -> Array
     if now.eps > factor.problem.eps and factor.problem.backend.splits(factor.dtype):
         error = error + tensor_core_bias(factor.problem.columns)
     if backward_error:
-        moved = refine.perturbation(factor, estimate.size, estimate.rss**0.5)
+        residual_norm = estimate.rss**0.5
+        if factor.problem.single_gain < math.inf:
+            residual_norm = residual_norm * _magnified_share(factor)
+        moved = refine.perturbation(factor, estimate.size, residual_norm)
         error = error + backward_error * moved * estimate.sensitivity
     return error
+
+
+def _magnified_share(factor: Factor) -> Array:
+    """A scalar: how much of the κ² term is left where faint columns were multiplied in float64.
+
+    The rounding of the others is magnified twice by their own 1/σₙ, but the second time in the
+    caller's units. That of the sums and of float64 is magnified in full.
+    """
+    problem, backend, xp = factor.problem, factor.problem.backend, factor.problem.backend.xp
+    lengths = factor.lengths[:, problem.intercept :, :]
+    uncentred = coordinates.uncentred_lengths(problem, factor.lengths)[:, problem.intercept :, :]
+    shortest = xp.min(backend.where(lengths > 0, lengths, math.inf), axis=1, keepdims=True)
+    uneven = backend.scalar(xp.max(uncentred, axis=1, keepdims=True) / shortest)
+
+    def at_most_one(share: Array) -> Array:
+        return backend.where(share < 1, share, 1.0)
+
+    strong = problem.single_gain / factor.inverse_norm
+    in_full = SUM_ULPS / factor.inverse_norm + DOUBLE_BACKWARD_ERROR / problem.backward_error
+    return at_most_one(strong * at_most_one(uneven * strong) + in_full)

@@ -28,6 +28,10 @@ NEARLY_ORTHONORMAL = 16.0
 DOUBTFUL = 1e-2
 #: At `PRECONDITIONS` a step, 24 steps gain the 31 digits of extended precision.
 MOST_STEPS = 24
+#: The backward error of a running sum, in eps of its products.
+SUM_ULPS = 8
+#: A triangle from float64 products has a smaller backward error than this.
+DOUBLE_BACKWARD_ERROR = 2.0**-36
 
 
 def gram_contraction(eps: float) -> float:

@@ -10,13 +10,14 @@ from operator import add
 from typing import NamedTuple
 
 from ..backends import SINGLE, Array, Backend
-from . import cholesky, tolerances
+from . import blanks, cholesky, tolerances
 from .factor import Start
-from .host import Bound, Test
-from .norms import tiniest, two_norm
+from .host import failures, inspect
+from .norms import two_norm
 from .passes import Block, Sums
 from .precision import Policy, single_dtype, tries_single
 from .problem import Columns, Problem, RightHandSide
+from .screening import ordinary_in_single
 from .single import in_single_range
 from .tall import Tall
 
@@ -65,19 +66,18 @@ class SingleProducts(NamedTuple):
         return self.cross(a, a)
 
 
-def rough_solution(problem: Problem, targets: Columns) -> tuple[Start, tuple[Test, ...]]:
-    """Unrefined float32 normal equations, and the tests that their factor can serve as a basis."""
+def rough_solution(problem: Problem, targets: Columns) -> Start | None:
+    """Unrefined float32 normal equations, if their factor can serve as a basis."""
     single = single_dtype(problem)
     start = cholesky.cholesky(problem, RightHandSide(targets), single, single)
     in_range = in_single_range(start.factor, start.rhs)
     full_rank = Tall(start.factor).rank_tests(Policy(SINGLE))
-    return start, (cholesky.within_single_reach(start.factor), *in_range, *full_rank)
-
-
-def within_range(backend: Backend, squares: Array) -> Test:
-    """That the terms which matter to these sums of squares are ordinary float32 numbers."""
-    least = tiniest(backend, backend.floating(double=False)) / SINGLE**2
-    return Bound(squares, 1 / least, least)
+    tests = cholesky.within_single_reach(start.factor), *in_range, *full_rank
+    host, seen = inspect(problem.backend, tests)
+    refused, even_so = host.flags(failures(host, seen), failures(host, blanks.excused(seen)))
+    if refused and (even_so or not blanks.zeros_are_blank(problem, *start[:2], single=True)):
+        return None
+    return start
 
 
 def single_rows(block: Block, basis: Array) -> Sums:
@@ -96,7 +96,8 @@ def basis_rounding(basis: Array, squares: Array) -> Array:
 def row_error(backend: Backend, basis: Array, squares: Array) -> Array:
     """(B, 1, 1): the largest `basis_rounding`, or infinity if it reads a column out of range."""
     xp = backend.xp
-    extreme = within_range(backend, squares).failed() & xp.any(basis != 0, axis=2, keepdims=True)
+    extreme = ordinary_in_single(backend, squares, squared=True).failed()
+    extreme = extreme & xp.any(basis != 0, axis=2, keepdims=True)
     largest = xp.max(basis_rounding(basis, squares), axis=1, keepdims=True)
     return backend.where(~xp.any(extreme, axis=1, keepdims=True), largest, math.inf)
 

@@ -174,7 +174,8 @@ class Dual(NamedTuple):
 
     def solve(self, targets: Columns | None, linear: Array, policy: Policy) -> Answer:
         problem, backend = self.problem, self.problem.backend
-        rhs = in_range(problem, targets, policy, lambda b: self.right_hand_side(b, linear))
+        dtype = refine.residual_dtype(self.factor, policy)
+        rhs = in_range(problem, targets, policy, dtype, lambda b: self.right_hand_side(b, linear))
         primal, residual = rhs.original, None
         if (c := primal.linear) is not None:
             if self.mean is None:
@@ -189,7 +190,6 @@ class Dual(NamedTuple):
                 residual = self._over_weights(transposed.solve(Columns(minus_c), None, only_x).x)
                 b = -residual if rhs.linear is None else rhs.linear - residual
                 rhs = rhs._replace(linear=b)
-        dtype = refine.residual_dtype(self.factor, policy)
         rhs = sums.project(self.transposed, rhs, dtype, squares=policy.steps is None)
         now = refine.first(tall.start_from(self.factor, rhs), policy)
         return self.finish(rhs, now, policy, residual)

@@ -1,5 +1,6 @@
 """An accumulator's state as plain settings and host arrays, in the layout of `docs/saving.md`."""
 
+import math
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -29,6 +30,8 @@ def contents(progress: Progress) -> Contents:
     schema, reduced, tally, rows = total.on(NUMPY)
     zero = np.zeros((1, 1, 1))
     arrays = {"log_weights": zero, "dropped": zero, "noise": zero + reduced.backward_error}
+    if reduced.single_gain < math.inf:
+        arrays["noise_gain"] = zero + reduced.single_gain
     for record, entries in ((tally.constants, _CONSTANTS), (tally, _TALLY), (reduced, _REDUCED)):
         fields = {entry: getattr(record, name, None) for name, entry in entries.items()}
         arrays |= {entry: x for entry, x in fields.items() if x is not None}
@@ -52,7 +55,8 @@ def restored(backend: Backend, settings: dict[str, Any], arrays: dict[str, np.nd
         return {name: members.get(entry) for name, entry in entries.items()}
 
     error = float(arrays["noise"].max())
-    reduced = Reduced(**fields(_REDUCED), backward_error=error, rounding=rounding)
+    gain = float(np.max(arrays.get("noise_gain", math.inf)))
+    reduced = Reduced(**fields(_REDUCED), backward_error=error, rounding=rounding, single_gain=gain)
     tally = Tally(**fields(_TALLY))
     if not empty.intercept:
         reduced = reduced._replace(level=None)

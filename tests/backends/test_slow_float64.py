@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -406,3 +407,47 @@ def test_robust_errors_of_a_nearly_exact_fit(card, rng, device, dependent):
     expected = quiet_fit(host(X), host(y), cov_type="HC3").stderr
     found = quiet_fit(X.to(device), y.to(device), cov_type="HC3").stderr
     np.testing.assert_allclose(host(found), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        quiet_fit,
+        partial(anysolve.fit, ridge=1.0, sync=False),
+        partial(anysolve.fit_ridge_cv, ridges=[1e-9, 30, 1e9]),
+    ],
+    ids=["fit", "sync=False", "cross-validation"],
+)
+@pytest.mark.parametrize("absent", [0.0, -1.0])
+def test_dead_units_and_absent_classes_keep_float32_products(card, rng, call, absent):
+    case = Case(columns=130, cond=3, targets=3, noise=3)
+    X, y, _ = case.draw(rng)
+    X[..., ::4], y[..., 1] = 0, absent
+    found, cost = recorded(card, False, lambda: call(X, y))
+    np.testing.assert_allclose(host(found.params), call(host(X), host(y)).params, atol=1e-5)
+    assert case.float64_products(cost) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("case", "of_A", "of_b", "ridge"),
+    [
+        (Case(rows=600), 1e9, 1e30, 1e18),
+        (Case(rows=600), 1e-9, 1e-36, 1e-18),
+        (Case(rows=600), 1e-35, 1e-11, 1e-19),
+        (Case(rows=600), 1e-3, 1e30, 1e2),
+        (WIDE, 1e9, 1e-25, 1e18),
+        (WIDE, 1e-34, 1e13, 1e10),
+    ],
+)
+def test_no_product_leaves_the_range_of_float32(card, rng, case, of_A, of_b, ridge):
+    """Also for targets that come after the factorisation, and for the ridges that share one."""
+    A, b, _ = replace(case, targets=12).draw(rng)
+    A, b = A[0] * of_A, b[0] * of_b
+    ridges = ridge * np.logspace(0, 40 if of_A == 1e-3 else 1, 8)
+    exact = anysolve.lstsq(host(A), host(b), ridge=ridges).x
+    for x, expected in (
+        (anysolve.lstsq(A, b, ridge=ridge).x, exact[0]),
+        (anysolve.factorize(A, ridge=ridge).solve(b).x, exact[0]),
+        (anysolve.lstsq(A, b, ridge=on_card(ridges, "float64")).x, exact),
+    ):
+        assert distance(host(x), expected).max() < 1e-5

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import with_warnings
+from helpers import quiet_fit, with_warnings
 from numpy.testing import assert_allclose
 
 import anysolve
@@ -148,3 +148,52 @@ def test_layers_in_half_precision(gpu, rng):
     for layer, coef in zip(X.astype(float), found.coef.numpy(force=True), strict=True):
         expected = np.linalg.lstsq(layer - layer.mean(axis=0), y - y.mean(dtype=float))[0]
         assert relative_error(coef, expected) < 1e-5
+
+
+def normalised(X):
+    return (X - X.mean(axis=1, keepdims=True)) / X.std(axis=1, keepdims=True)
+
+
+def on_the_host(X, y, **options):
+    return quiet_fit(X.astype(float), y.astype(float), **options)
+
+
+@pytest.mark.parametrize("gpu", ["RTX4090", "RTX4090 TF32"], indirect=True)
+@pytest.mark.parametrize("kind", ["dead", "one norm", "two norms", "half"])
+def test_weak_columns_keep_float32_products(gpu, rng, tmp_path, kind):
+    X, y = problem(rng, 4, cond=3, noise=1)
+    if kind == "dead":
+        X[:, ::5], X[:, 1] = 0, 0.1
+    else:
+        X = np.hstack([normalised(x) for x in np.split(X, 1 + (kind == "two norms"), axis=1)])
+    X = X.astype(np.float16 if kind == "half" else np.float32)
+    stream, (_, *later) = run(gpu, X, y)
+    gram = 2 * ROWS * COLUMNS**2
+    assert all(cost.syncs == 1 and cost.flops["float64"] < 0.2 * gram for cost in later)
+    found = stream.fit(ridge=0.003)
+    error = relative_error(found.params.numpy(force=True), on_the_host(X, y, ridge=0.003).params)
+    assert error < float(found.error) < 2e-3
+    assert int(with_warnings(stream.fit)[0].rank) == quiet_fit(X, y).rank <= COLUMNS
+    stream.save(tmp_path / "stream.npz")
+    again = anysolve.load(tmp_path / "stream.npz").fit(ridge=0.003)
+    assert_allclose(again.error, float(found.error), rtol=0.1)
+
+
+@pytest.mark.parametrize("gpu", ["RTX4090", "H100"], indirect=True)
+@pytest.mark.parametrize("kind", ["wakes", "stirs", "norm ends", "signal"])
+@pytest.mark.parametrize("edge", [300, ROWS])
+def test_a_weak_column_that_matters_after_all(gpu, rng, kind, edge):
+    X, _ = problem(rng, 8, cond=3)
+    if kind == "norm ends":
+        X[:edge] = normalised(X[:edge])
+    elif kind == "signal":
+        X[:, 5] = X[:, 4] + 1e-3 * rng.standard_normal(len(X))
+    else:
+        X[:edge, 5] = 0
+    y = X @ rng.standard_normal(COLUMNS) + 0.01 * rng.standard_normal(len(X))
+    y = (y + 300 * (X[:, 5] - X[:, 4]) * (kind == "signal")).astype(np.float32)
+    units = np.where((np.arange(COLUMNS + 1) == 6) & (kind == "stirs"), 2.0**-100, 1)
+    found = run(gpu, X * units[1:].astype(np.float32), y, edges=[ROWS])[0].fit()
+    expected = on_the_host(X, y)
+    assert relative_error(found.params.numpy(force=True) * units, expected.params) < 1e-5
+    assert_allclose(found.stderr.numpy(force=True) * units, expected.stderr, rtol=1e-4)

@@ -17,8 +17,6 @@ from ...solvers import (
     SingleProducts,
     Sums,
     basis_rounding,
-    failures,
-    inspect,
     rough_solution,
     sweep,
     whitens_in_single,
@@ -54,10 +52,9 @@ class Whitened(NamedTuple):
             return None
         least = xp.min(ridges, axis=2, keepdims=True)
         ridged = problem.with_ridge(least * grid.penalised(problem) if grid.free.size else least)
-        (factor, rhs, x), tests = rough_solution(ridged, targets)
-        host, tests = inspect(backend, tests)
-        if host.flags(failures(host, tests))[0]:
+        if (rough := rough_solution(ridged, targets)) is None:
             return None
+        factor, rhs, x = rough
         basis, start = (backend.cast(each, factor.dtype) for each in (factor.inverse, x))
         Z, x = (backend.cast(each, problem.dtype) for each in (basis, start))
         penalised = (ridged.penalty / least * Z).mT

@@ -17,7 +17,7 @@ from ..problem import RightHandSide
 from ..tall import Tall, start_from
 from .minimum_norm import MinimumNorm
 from .null_space import NullVectors
-from .pivoting import Pivots, independent_columns
+from .pivoting import Pivots, choose_columns
 
 #: A null eigenvalue of a Gram matrix is within this many times the matrix's own rounding.
 _GRAM_NOISE_MARGIN = 100
@@ -90,9 +90,11 @@ class _Gap(NamedTuple):
     #: With the ridge, and what its columns were divided by.
     gram: Array
     divisors: Array
+    #: (B, n, 1): the blank columns. Their null vectors are known, so here they count as kept.
+    blank: Array
     directions: Array
     kept: Array
-    #: The members in which all that is not kept is rounding, and some of it is.
+    #: The members in which all that is not kept is rounding, and something is null or blank.
     plausible: Array
     #: On the host: the least and the largest of their ranks, if there are any such members; and
     #: whether one of them kept no direction, so that it may have more null ones than were sought.
@@ -113,27 +115,31 @@ class _Gap(NamedTuple):
         noise = (_GRAM_NOISE_MARGIN * _noise(failed)) ** 0.5 * lengths
         explained = xp.maximum(noise, rounding) / divisors
 
-        values, directions = _least_eigenpairs(backend, gram / (divisors * divisors.mT), count)
+        blank = lengths == 0
+        stand_ins = backend.cast(blank, problem.real_dtype) / resolved**2  # as other diagonals are
+        scaled = backend.plus_diagonal(gram / (divisors * divisors.mT), stand_ins)
+        values, directions = _least_eigenpairs(backend, scaled, count)
         kept = values > 1
         is_noise = values <= backend.squares(directions * explained.mT, -1)
-        plausible = xp.all(kept | is_noise, axis=1, keepdims=True) & ~kept[:, -1:, :]
+        deficient = ~kept[:, -1:, :] | xp.any(blank, axis=1, keepdims=True)
+        plausible = xp.all(kept | is_noise, axis=1, keepdims=True) & deficient
         if problem.penalty is not None:
             plausible = plausible & (problem.ridge == 0)
         seen = backend.to_numpy(xp.where(plausible, counts(backend, kept), -1))
         ranks = seen[seen >= 0] + (problem.columns - count)
         extremes = (int(ranks.min()), int(ranks.max())) if ranks.size else None
-        return cls(gram, divisors, directions, kept, plausible, extremes, not seen.all())
+        return cls(gram, divisors, blank, directions, kept, plausible, extremes, not seen.all())
 
     def independent(self, failed: Factor) -> tuple[Pivots, Factor]:
         """The independent columns, and their Gram factor."""
         assert self.ranks is not None
-        problem, plausible = failed.problem, self.plausible
+        problem, backend, plausible = failed.problem, failed.problem.backend, self.plausible
         unseen = problem.columns - self.directions.shape[1]
-        pivots = independent_columns(
+        keep = choose_columns(
             problem, self.directions, self.kept, self.divisors, self.ranks, unseen
         )
-        pivots = pivots._replace(keep=pivots.keep & plausible, active=pivots.active & plausible)
-        return pivots, cholesky.factor_columns(failed, pivots.keep)
+        keep = keep & plausible & ~self.blank
+        return Pivots.of(backend, keep, self.ranks[1]), cholesky.factor_columns(failed, keep)
 
     def null_vectors(
         self, pivots: Pivots, factor: Factor, doubts: Array, policy: Policy
@@ -142,8 +148,10 @@ class _Gap(NamedTuple):
         assert self.ranks is not None
         problem = factor.problem
         doubts = doubts | Tall(factor).rank_tests(policy)[0].failed()
-        nulls = NullVectors.of(factor, pivots, self.gram, problem.columns - self.ranks[0])
-        refuted = ~self.plausible | (doubts & self.kept[:, :1, :])  # rank zero leaves no doubt
+        nulls = NullVectors.of(
+            factor, pivots, self.gram, problem.columns - self.ranks[0], self.blank
+        )
+        refuted = ~self.plausible | (doubts & pivots.active[:, :1, :])  # rank zero leaves no doubt
         guess_holds = Bound(problem.backend.cast(refuted, problem.real_dtype), 0.0)
         return nulls, (guess_holds, nulls.are_null())
 

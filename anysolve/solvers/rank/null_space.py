@@ -30,17 +30,22 @@ class NullVectors(NamedTuple):
     dependents: Array
     #: Refinement moves only the independent coefficients, so each vector keeps its own column.
     vectors: Iterate
+    #: (B, n, 1): blank columns, which get no vector: the shortest solution is zero there already.
+    blank: Array = None
 
     @classmethod
-    def of(cls, factor: Factor, pivots: Pivots, gram: Array, nullity: int) -> "NullVectors":
-        """`nullity` is the largest in the batch."""
+    def of(
+        cls, factor: Factor, pivots: Pivots, gram: Array, nullity: int, blank: Array = None
+    ) -> "NullVectors":
+        """`nullity` is the largest in the batch, without the blank columns."""
         problem, backend, xp = factor.problem, factor.problem.backend, factor.problem.backend.xp
-        keep = backend.cast(pivots.keep[..., 0], backend.index_dtype)
-        order = xp.argsort(keep, axis=1, stable=True)[:, None, : max(nullity, 1)]
-        dependents = (backend.arange(problem.columns)[:, None] == order) & ~pivots.keep
+        settled = pivots.keep if blank is None else pivots.keep | blank
+        order = xp.argsort(backend.cast(settled[..., 0], backend.index_dtype), axis=1, stable=True)
+        order = order[:, None, : max(nullity, 1)]
+        dependents = (backend.arange(problem.columns)[:, None] == order) & ~settled
         dependents = backend.cast(dependents, problem.dtype)
         x = dependents - factor.solve(gram @ dependents)
-        return cls(factor, pivots, gram, dependents, fit_columns(factor, RightHandSide(), x))
+        return cls(factor, pivots, gram, dependents, fit_columns(factor, RightHandSide(), x), blank)
 
     def solver(
         self, problem: Problem, basic: Factor, cond: Array, *, truncated: bool
@@ -49,6 +54,9 @@ class NullVectors(NamedTuple):
         backend, xp, pivots = problem.backend, problem.backend.xp, self.pivots
         selector, units = pivots.selector(problem), coordinates.units(problem)
         dependents = self.dependents if units is None else self.dependents / units
+        if self.blank is not None and problem.intercept:  # each is its shift times the ones
+            constants = backend.where(self.blank.mT, coordinates.caller_offsets(problem), 0.0)
+            selector = selector + selector[:, :, :1] * constants
 
         def aliases(vectors: Array) -> Array:
             rows = xp.where(pivots.active, take_rows(backend, vectors, pivots.order), 0.0)

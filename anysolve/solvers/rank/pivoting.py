@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...backends import ALL, Array
+from ...backends import ALL, Array, Backend
 from .. import coordinates
 from ..answer import counts
 from ..batching import take_rows
@@ -22,6 +22,13 @@ class Pivots(NamedTuple):
     #: (B, p): their numbers in order, and (B, p, 1): which entries of that count.
     order: Array
     active: Array
+
+    @classmethod
+    def of(cls, backend: Backend, keep: Array, most: int) -> "Pivots":
+        """`most` is the largest rank in the batch."""
+        p, last = max(most, 1), backend.cast(~keep[..., 0], backend.index_dtype)
+        order = backend.xp.argsort(last, axis=1, stable=True)
+        return cls(keep, order[:, :p], backend.arange(p)[:, None] < counts(backend, keep))
 
     def selector(self, problem: Problem) -> Array:
         """(B, p, n): a 1 at each active pivot's column."""
@@ -60,14 +67,22 @@ def _choose(problem: Problem, basis: Array, count: Array, steps: int, preference
 
 
 def independent_columns(
+    problem: Problem, directions: Array, kept: Array, lengths: Array, ranks: tuple[int, int]
+) -> Pivots:
+    """`choose_columns`, from all the directions."""
+    keep = choose_columns(problem, directions, kept, lengths, ranks)
+    return Pivots.of(problem.backend, keep, ranks[1])
+
+
+def choose_columns(
     problem: Problem,
     directions: Array,
     kept: Array,
     lengths: Array,
     ranks: tuple[int, int],
     omitted: int = 0,
-) -> Pivots:
-    """As many columns as the rank, the intercept among them.
+) -> Array:
+    """(B, n, 1): as many columns as the rank, the intercept among them.
 
     The rows of `directions` are orthonormal, those `kept` first, for columns divided by `lengths`.
     Where few are null, the first of the others may have been `omitted`.
@@ -83,9 +98,5 @@ def independent_columns(
     (least, most), rank = ranks, counts(backend, kept) + omitted
     if omitted + directions.shape[1] == n and n - least < most:  # this takes fewer steps
         null_space = xp.where(kept, 0.0, directions)[:, least - omitted :, :]
-        keep = ~_choose(problem, null_space, n - rank, n - least, -size)
-    else:
-        keep = _choose(problem, xp.where(kept, directions, 0.0)[:, :most, :], rank, most, size)
-    p = max(most, 1)
-    order = xp.argsort(backend.cast(~keep[..., 0], backend.index_dtype), axis=1, stable=True)
-    return Pivots(keep, order[:, :p], backend.arange(p)[:, None] < rank)
+        return ~_choose(problem, null_space, n - rank, n - least, -size)
+    return _choose(problem, xp.where(kept, directions, 0.0)[:, :most, :], rank, most, size)
