@@ -51,7 +51,7 @@ def against_libraries(title, shapes):
 
 def against_hand_written():
     report = Report("Against hand-written float32 normal equations, torch CUDA", 1 / 2, 1 / 4)
-    for work in workloads.LARGE + workloads.FURTHER:
+    for work in workloads.LARGE + workloads.FURTHER + workloads.FEATURES:
         X, y = work.data("cuda")
         by_hand = seconds(partial(work.by_hand, X, y))[0]
         with work.precision():

@@ -13,6 +13,7 @@ from .simulated_cuda import CARDS, SimulatedCuda
 def modelled():
     yield from against_hand_written("Modelled {}", workloads.LARGE)
     yield from against_hand_written("Modelled {}, further cases", workloads.FURTHER)
+    yield from against_hand_written("Modelled {}, network features", workloads.FEATURES)
     yield counts()
 
 

@@ -63,10 +63,12 @@ class Work:
     tf32: bool = False
     #: The mean of each column, where there is an intercept. Their spread is 0.3 to 1.
     offset: float = 0.1
+    #: "LayerNorm", or "dead units": a tenth of the columns and one target are all zeros.
+    features: str = ""
 
     def __str__(self):
         notes = self.targets > 1 and f"{self.targets:,} targets", self.tf32 and "TF32"
-        notes = *notes, self.offset > 1 and f"mean {self.offset:g}"
+        notes = *notes, self.offset > 1 and f"mean {self.offset:g}", self.features
         return f"{self.kind}, {label((self.rows, self.columns), self.dtype, self.cond, *notes)}"
 
     @property
@@ -75,7 +77,15 @@ class Work:
 
     def data(self, device):
         shape, offset = (self.rows, self.columns), self.offset * (self.kind != "lstsq")
-        return problem(shape, getattr(torch, self.dtype), self.cond, self.targets, device, offset)
+        dtype = getattr(torch, self.dtype)
+        if not self.features:
+            return problem(shape, dtype, self.cond, self.targets, device, offset)
+        X, y = problem(shape, torch.float32, self.cond, self.targets, device, offset)
+        if self.features == "LayerNorm":
+            X = torch.nn.functional.layer_norm(X, (self.columns,))
+        else:
+            X[:, ::10], y[:, 0] = 0, 0
+        return X.to(dtype), y
 
     @contextmanager
     def precision(self):
@@ -143,6 +153,16 @@ FURTHER = [
     Work("lstsq", 200_000, 256, 20, cond=100, tf32=True),
     Work("fit", 70_000, 640, cond=100, tf32=True),
     Work("stream", 70_000, 640, 60, cond=30, tf32=True),
+]
+#: What networks really give.
+FEATURES = [
+    Work(kind, 200_000, 384, 10, dtype, cond=10, features=features)
+    for kind in ("probe", "stream")
+    for dtype, features in (
+        ("float32", "dead units"),
+        ("float32", "LayerNorm"),
+        ("bfloat16", "LayerNorm"),
+    )
 ]
 
 

@@ -436,7 +436,7 @@ def test_dead_units_and_absent_classes_keep_float32_products(card, rng, call, ab
         (Case(rows=600), 1e-35, 1e-11, 1e-19),
         (Case(rows=600), 1e-3, 1e30, 1e2),
         (WIDE, 1e9, 1e-25, 1e18),
-        (WIDE, 1e-34, 1e13, 1e10),
+        (WIDE, 1e-34, 1e15, 1e11),
     ],
 )
 def test_no_product_leaves_the_range_of_float32(card, rng, case, of_A, of_b, ridge):

@@ -159,13 +159,15 @@ def on_the_host(X, y, **options):
 
 
 @pytest.mark.parametrize("gpu", ["RTX4090", "RTX4090 TF32"], indirect=True)
-@pytest.mark.parametrize("kind", ["dead", "one norm", "two norms", "half"])
+@pytest.mark.parametrize("kind", ["dead", "one norm", "two norms", "half", "both"])
 def test_weak_columns_keep_float32_products(gpu, rng, tmp_path, kind):
     X, y = problem(rng, 4, cond=3, noise=1)
     if kind == "dead":
         X[:, ::5], X[:, 1] = 0, 0.1
     else:
         X = np.hstack([normalised(x) for x in np.split(X, 1 + (kind == "two norms"), axis=1)])
+    if kind == "both":
+        X[:, 0], X[:, 1:] = 0, normalised(X[:, 1:])
     X = X.astype(np.float16 if kind == "half" else np.float32)
     stream, (_, *later) = run(gpu, X, y)
     gram = 2 * ROWS * COLUMNS**2
@@ -185,13 +187,14 @@ def test_weak_columns_keep_float32_products(gpu, rng, tmp_path, kind):
 def test_a_weak_column_that_matters_after_all(gpu, rng, kind, edge):
     X, _ = problem(rng, 8, cond=3)
     if kind == "norm ends":
-        X[:edge] = normalised(X[:edge])
+        X = normalised(X)
+        X[edge:, 5] = 0
     elif kind == "signal":
-        X[:, 5] = X[:, 4] + 1e-3 * rng.standard_normal(len(X))
+        X[:, 5] = X[:, 4] + 1e-4 * rng.standard_normal(len(X))
     else:
         X[:edge, 5] = 0
-    y = X @ rng.standard_normal(COLUMNS) + 0.01 * rng.standard_normal(len(X))
-    y = (y + 300 * (X[:, 5] - X[:, 4]) * (kind == "signal")).astype(np.float32)
+    y = X @ rng.standard_normal(COLUMNS) + 1e-3 * rng.standard_normal(len(X))
+    y = (y + 1e4 * (X[:, 5] - X[:, 4]) * (kind == "signal")).astype(np.float32)
     units = np.where((np.arange(COLUMNS + 1) == 6) & (kind == "stirs"), 2.0**-100, 1)
     found = run(gpu, X * units[1:].astype(np.float32), y, edges=[ROWS])[0].fit()
     expected = on_the_host(X, y)
