@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import close, dummy_trap, sample
+from helpers import close, dummy_trap, quiet_fit, sample
 from numpy.testing import assert_allclose
 from scipy.optimize import nnls
 
@@ -140,3 +140,14 @@ def test_gaps_for_each_target(rng, options):
     found = fit(X, y, missing="per_target", **options)
     assert_allclose(found.params[:, 0], fit(X, y[:, 0], **options).params)
     assert_allclose(found.params[:, 1], fit(X[4:], y[4:, 1], **options).params)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_constant_column_takes_no_other_with_it(seed):
+    X, y = sample(np.random.default_rng(seed), 30)
+    X[:, 1] = 0.1  # whose mean is not exact, so that centring leaves noise
+    assert quiet_fit(X, y, bounds=(-99, 99)).rank == 3
+    found = quiet_fit(X, y, equality=([[1, 0, 1]], [4]))
+    expected = fit(X[:, 0] - X[:, 2], y - 4 * X[:, 2])
+    assert found.df_resid == expected.df_resid
+    assert_allclose(found.stderr[[1, 3]], expected.stderr[1])

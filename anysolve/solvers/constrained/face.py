@@ -132,15 +132,18 @@ def _independent(
         Q, R = backend.qr(product(M, select))
         noise = product(select.mT, cutoffs)
         clear = (xp.abs(backend.diagonal(R)) > noise).mT & present
-        R = xp.where(clear, R, backend.eye(width, M.dtype))
+        regular = xp.where(clear & clear.mT, R, backend.eye(width, M.dtype))
         # By substitution, which keeps R·R⁻¹ - I small. LAPACK's inverse keeps only R⁻¹·R - I so.
         identity = spread(backend, backend.eye(width, M.dtype)[None, ...], R.shape[0])
-        inverse = xp.where(clear, backend.solve_triangular(R, identity, lower=False), 0.0)
+        inverse = xp.where(clear, backend.solve_triangular(regular, identity, lower=False), 0.0)
         # Column j of R⁻¹ combines the first j columns into a unit vector. Their rounding must not
-        # be able to do that. Past the first to fail, the others prove nothing.
-        blurred = backend.cast(~(backend.squares(noise * inverse) < 1), M.dtype).mT
-        first = (blurred > 0) & (backend.cumulative_sum(blurred) == 1)
-        dependent = present & (~clear | first.mT)
+        # be able to do that.
+        failed = ~(clear & (backend.squares(noise * inverse) < 1)).mT
+        failures = backend.cumulative_sum(backend.cast(failed, M.dtype))
+        # The first to fail gives Q a column of noise. Past it, a column is known to be dependent
+        # only if the clear ones before it reproduce it.
+        spanned = backend.squares(R - product(R, product(inverse, R))) <= noise.mT**2
+        dependent = present & ((failed & (failures == 1)).mT | (~clear & spanned))
         if not backend.flags(dependent)[0]:
             return xp.where(present, Q, 0.0), inverse, select
         wanted = wanted & ~xp.any(chosen & dependent, axis=2, keepdims=True)
