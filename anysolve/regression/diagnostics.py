@@ -66,6 +66,16 @@ def _measure(backend: Backend, *given: Array) -> Sequence[Array]:
     return [rows.layout.restore_members(spread(backend, x, problem.batch)) for x in found]
 
 
+def _missed(backend: Backend, error: Array, *given: Array) -> Sequence[Array]:
+    """What the rounding of float32 coefficients took from each fitted value."""
+    rows = Rows.of(backend, *given)
+    # Not every fit knows its error: one from a file of version 1 has NaN.
+    error = 0.0 if error is None else rows.layout.members(backend.where(error < 1, error, 0.0))
+    step = rows.correction(error=error)
+    (missed,) = per_row(rows.problem, lambda block: (block.matrix() @ block.pick(step),))
+    return (rows.layout.restore_members(missed),)
+
+
 def _successive_squares(backend: Backend, residuals: Array, present: Array) -> Array:
     """The sum of squared differences between each present row and the next present one."""
     xp = backend.xp
@@ -129,6 +139,9 @@ class Diagnostics:
                 exact = (fit.inference.df_resid == 0) & self._present
                 self._leverage = xp.where(exact, 1.0, self._leverage)
             self._foreign = self._are_other_rows()
+            if not data.precision.double and backend.has_float64 and effects is None:
+                (missed,) = evaluate(_missed, state.error, *arrays(data, state))
+                self._scaled = self._scaled - xp.where(self._present, missed * precisions**0.5, 0.0)
             variances = replace(
                 data, y=self._scaled**2, weights=None if data.weights is None else self._repeats
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..arguments.evaluation import evaluate
 from ..arguments.layout import Layout, batch_shape
-from ..backends import Array, Backend
+from ..backends import SINGLE, Array, Backend
 from ..solvers import (
     Block,
     Columns,
@@ -21,6 +21,9 @@ from ..solvers import (
 )
 from .data import Data
 from .state import State
+
+#: A step of up to this many ulps of the largest coefficient undoes only that rounding.
+_ROUNDING_ULPS = 16
 
 
 def arrays(data: Data, state: State) -> tuple[Array, ...]:
@@ -97,6 +100,18 @@ class Rows:
             return (backend.cross(matrix, block.times_weights(self.residuals(block, matrix))),)
 
         return self.root.mT @ sweep(self.problem, step, scratch=3 * self.params.shape[2])[0]
+
+    def correction(self, *, whole: Array = False, error: Array = 0.0) -> Array:
+        """What float32 took from the coefficients. It shows in the residuals of a close fit, and
+        in that of a row whose leverage is near 1.
+
+        Zero where the step is longer than rounding and their relative `error` explain, as for other
+        rows than the fit's own, unless the `whole` step is wanted.
+        """
+        backend, step = self.problem.backend, self.root @ self.gradient()
+        length, size = (backend.xp.max(abs(x), axis=1, keepdims=True) for x in (step, self.params))
+        is_rounding = length <= _ROUNDING_ULPS * (SINGLE + error) * size
+        return backend.where(is_rounding | whole, step, 0.0)
 
     def gram(self) -> Array:
         """(B, p, p), of the weighted rows in the basis."""

@@ -283,9 +283,9 @@ def sums(
         own = [(g if g.ndim == 1 else g[run, :], count) for g, count in groupings]
         if backend is not data.backend:
             own = [(data.backend.to_numpy(g), count) for g, count in own]
-        *members, counted, unexplained, variance = given
+        *members, counted, variance = given
         rows = Rows.of(backend, *members)
-        sample = sandwich_single.Sample(counted, unexplained, variance)
+        sample = sandwich_single.Sample(counted, variance)
         by_cluster = [partial(cluster_sums, backend, groups=g, count=count) for g, count in own[:2]]
         return sandwich_single.sums(rows, model, nobs, sample, partial(find, nobs, own), by_cluster)
 

@@ -1,4 +1,4 @@
-"""The sums of `sandwich.py` for a float32 fit, whose coefficients are refined if it is close.
+"""The sums of `sandwich.py` for a float32 fit, whose coefficients are first refined.
 
 On a card with slow float64 its factor is in float32 too. The sums are then first taken with float32
 products, and residuals in float64. Where that cannot be vouched for, float64 products are not
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..backends import SINGLE, Array, Backend
+from ..backends import Array, Backend
 from ..solvers import (
     SINGLE_COVARIANCE_ERROR,
     SUM_ROUNDING,
@@ -32,10 +32,6 @@ from .state import Model, State
 
 #: Up to this, a row's or a cluster's leverage is clear of 1, and 1 - h loses about a digit at most.
 _MOST_LEVERAGE = 15 / 16
-#: The rounding of float32 coefficients shows in residuals whose squares are under this share.
-_CLOSE_FIT = 1e-6
-#: A step of up to this many ulps of the largest coefficient undoes only that rounding.
-_ROUNDING_ULPS = 16
 
 
 class Sample(NamedTuple):
@@ -43,9 +39,7 @@ class Sample(NamedTuple):
 
     #: (..., 1, 1): the observations among the rows at hand.
     counted: Array = None
-    #: (..., 1, k): the residual sum over the total; and the mean squared residual, if the factor
-    #: may be in float32.
-    unexplained: Array = None
+    #: (..., 1, k): the mean squared residual, if the factor may be in float32.
     variance: Array = None
 
     @classmethod
@@ -54,20 +48,15 @@ class Sample(NamedTuple):
             return cls()
         counted = observations(data, model.weight_kind or "precision")["nobs"]
         variance = state.rss / state.nobs if may_be_single(data) else None
-        return cls(counted, state.rss / state.total, variance)
+        return cls(counted, variance)
 
 
 def _refined(rows: Rows) -> Rows:
-    """A float32 solution's error would show in small residuals, and more so once over 1 - h.
-
-    Where columns were cut, the solution need not be the best on the others, and moves no further
-    than its rounding.
-    """
-    backend, xp, step = rows.problem.backend, rows.problem.backend.xp, rows.root @ rows.gradient()
-    largest_step, largest = (xp.max(abs(x), axis=1, keepdims=True) for x in (step, rows.params))
-    whole = in_single(backend, rows.root) & ~xp.any(rows.unused, axis=2, keepdims=True)
-    taken = whole | (largest_step <= _ROUNDING_ULPS * SINGLE * largest)
-    return replace(rows, params=rows.params + backend.where(taken, step, 0.0))
+    """Where columns were cut, the solution need not be the best on the others, and moves no further
+    than its rounding."""
+    backend = rows.problem.backend
+    whole = in_single(backend, rows.root) & ~backend.xp.any(rows.unused, axis=2, keepdims=True)
+    return replace(rows, params=rows.params + rows.correction(whole=whole))
 
 
 def _leverages(rows: Rows, model: Model) -> tuple[Array, Array]:
@@ -160,13 +149,11 @@ def sums(
     if sample.counted is None:
         return find(rows)
     backend = rows.problem.backend
-    single, close, partial = backend.flags(
-        in_single(backend, rows.root), sample.unexplained < _CLOSE_FIT, sample.counted != nobs
-    )
+    single, partial = backend.flags(in_single(backend, rows.root), sample.counted != nobs)
     if partial:  # only all the rows of a fit are orthonormal in its basis
         return find(rows)
-    if sample.variance is None or not single:
-        return find(_refined(rows) if close else rows)
     rows = _refined(rows)
+    if sample.variance is None or not single:
+        return find(rows)
     found = _in_single_products(rows, model, sample.variance, find, by_cluster)
     return found or _in_mended_basis(rows, find)

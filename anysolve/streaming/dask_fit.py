@@ -18,7 +18,7 @@ from ..regression.state import Model, State
 from ..solvers import Block
 from .partitions import aligned, tree
 from .progress import Progress, is_weightless
-from .solving import fit_total
+from .solving import fit_total, unrounded
 
 
 @dataclass(frozen=True)
@@ -239,7 +239,8 @@ def fit_dask(X: Any, y: Any, settings: Settings) -> Fit:
     state = replace(state, dropped=backend.full((1, 1), dropped, state.nobs.dtype))
     model = settings.describe(fitted._model, int(state.nobs[0, 0]))
     if settings.cov_type != "classical":
-        sums = tree(lambda *parts: _added(model, *parts), each_chunk(_second_pass, state, model))
+        exact = unrounded(total, state, settings.rcond)
+        sums = tree(lambda *parts: _added(model, *parts), each_chunk(_second_pass, exact, model))
         scores, fewest, unit_rows, tagged = dask.delayed(_finished)(sums).compute()
         if unit_rows:
             sandwich.warn_of_leverage(model, unit_rows)

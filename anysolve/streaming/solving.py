@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..arguments import arrays as inputs
+from ..arguments.arrays import Precision
 from ..arguments.layout import Layout, batch_shape
 from ..arguments.values import Labels, refuse_unsolvable
 from ..backends import Array, Backend, backend_of
 from ..regression.collinearity import listed, warn_if_collinear
 from ..regression.result import Fit
-from ..regression.solving import FOR_COEFFICIENTS, FOR_INFERENCE, solve_built
+from ..regression.solving import FOR_COEFFICIENTS, FOR_INFERENCE, Builder, solve_built
 from ..regression.state import Model, State
 from ..solvers import Columns, Problem, Reduced, constant_spread
 from .progress import Total
@@ -68,24 +69,40 @@ def fit_total(
         given = _checked_ridge(backend, ridge, reduced)
         features = reduced.R[..., int(model.intercept) :]
         penalty = inputs.penalty_matrix(backend, features, given, ridge_weights)
-
-        def build(
-            backend: Backend, ridge: Array, *arrays: Array
-        ) -> tuple[Layout, Problem, Columns]:
-            layout = Layout(backend, batch_shape(ridge, *arrays), ())
-            own = with_arrays(reduced, arrays)
-            (R, members), plain = layout.indexed(own.R), own.unweighted
-            own = mapped(layout.members, own._replace(R=None, unweighted=None))
-            own = own._replace(R=R, unweighted=None if plain is None else layout.indexed(plain)[0])
-            return layout, *own.problem(backend, layout.count, members)
-
         counts = {"nobs": tally.nobs, "log_weights": tally.log_weights, "dropped": tally.dropped}
         policy = (FOR_INFERENCE if given is None else FOR_COEFFICIENTS)._replace(rcond=rcond)
+        build = _builder(reduced)
         state = solve_built(build, arrays_of(reduced), schema.precision, counts, penalty, policy)
         if penalty is not given:  # a fit reports the ridge that was given
             state.ridge = backend.xp.astype(backend.detach(given), state.rss.dtype, copy=True)
         warn_if_collinear(state, model, total.rows, only_if_rounded=quiet)
         return Fit(_with_total(backend, state, reduced, tally.constants), model)
+
+
+def unrounded(total: Total, state: State, rcond: float | None) -> State:
+    """The state of a fit without a ridge, with coefficients in double precision.
+
+    Robust errors need them: the rounding of float32 ones would pass for part of the residuals.
+    """
+    if total.schema.double:
+        return state
+    with backend_of(total.reduced.R).computing():
+        reduced, precision = total.with_batch_axes()[0], Precision(double=True, complex_=False)
+        given = _builder(reduced), arrays_of(reduced), precision, None, None
+        exact = solve_built(*given, FOR_INFERENCE._replace(rcond=rcond), warn=False)
+    return replace(state, params=exact.params, level=exact.level)
+
+
+def _builder(reduced: Reduced) -> Builder:
+    def build(backend: Backend, ridge: Array, *arrays: Array) -> tuple[Layout, Problem, Columns]:
+        layout = Layout(backend, batch_shape(ridge, *arrays), ())
+        own = with_arrays(reduced, arrays)
+        (R, members), plain = layout.indexed(own.R), own.unweighted
+        own = mapped(layout.members, own._replace(R=None, unweighted=None))
+        own = own._replace(R=R, unweighted=None if plain is None else layout.indexed(plain)[0])
+        return layout, *own.problem(backend, layout.count, members)
+
+    return build
 
 
 def _checked_ridge(backend: Backend, ridge: Any, reduced: Reduced) -> Array:
@@ -179,4 +196,5 @@ def sums_of_squares(total: Total, state: State, model: Model) -> tuple[Array, Ar
         offset = (level - reduced.level) + (reduced.shift - centre) @ slopes
         misses = misses - reduced.R[..., :1] * offset
     rss = backend.squares(misses) + reduced.rss
+    rss = _constant_as_zero(backend, rss, reduced.mass, _by_target(mean) if model.stacked else mean)
     return rss, xp.broadcast_to(about_mean, rss.shape)

@@ -124,3 +124,31 @@ def test_each_member_and_the_estimator_choose_what_refitting_picks(lib, rng):
     assert_allclose(
         [estimator.alpha_, estimator.best_score_], [best[0], -min(errors[0]) / 20], 1e-4
     )
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize("far", [1e4, 1e3])
+def test_float32_coefficients_leave_no_rounding_in_a_row_of_high_leverage(lib, far):
+    rng = np.random.default_rng(1)
+    X = rng.standard_normal((400, 16)).astype(np.float32)
+    X[1] *= far
+    y = (X @ rng.standard_normal(16) + rng.standard_normal(400)).astype(np.float32)
+    Q, R = np.linalg.qr(np.c_[np.ones(400), X.astype(float)])
+    residuals, gaps = y - Q @ (Q.T @ y), 1 - np.sum(Q * Q, axis=1)
+    found = anysolve.fit(lib(X), lib(y), cov_type="HC3")
+    expected = np.linalg.norm(np.linalg.solve(R, Q.T * (residuals / gaps)), axis=1)
+    np.testing.assert_allclose(lib.host(found.stderr), expected, rtol=1e-4)
+    distances = (residuals / gaps) ** 2 * (1 - gaps) / (17 * np.sum(residuals**2) / 383)
+    found = anysolve.fit(lib(X), lib(y)).diagnose(lib(X), lib(y)).cooks_distance
+    np.testing.assert_allclose(lib.host(found), distances, rtol=1e-3)
+
+
+def test_a_robust_fit_settles_on_columns_that_are_dependent_to_float32():
+    rng = np.random.default_rng(2)
+    X = rng.standard_normal((1500, 3))
+    X = (X - X.mean(axis=1, keepdims=True)) / X.std(axis=1, keepdims=True)
+    y, w = X @ [1, 2, 4] + 0.03 * rng.standard_normal(1500), np.exp(3 * rng.standard_normal(1500))
+    with pytest.warns(anysolve.CollinearityWarning):
+        found = anysolve.fit_robust(np.float32(X), np.float32(y), weights=np.float32(w))
+    expected = anysolve.fit_robust(X[:, :2], y, weights=w).predict(X[:, :2])
+    np.testing.assert_allclose(found.predict(X), expected, atol=1e-5)

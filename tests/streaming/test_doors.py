@@ -304,3 +304,11 @@ def test_no_features(lib, rng, merge):
     found = streamed(lib, X, y, None, [10], intercept=False, merged=merge).fit()
     assert found.params.shape == (0,)
     close(lib, found.sigma, np.sqrt(y @ y / 30))
+
+
+def test_dask_robust_errors_of_float32_rows_are_those_of_their_values(rng):
+    X = rng.standard_normal((400, 16)).astype(np.float32)
+    X[1] *= 1e4
+    y = (X.sum(axis=1) + rng.standard_normal(400)).astype(np.float32)
+    expected = anysolve.fit(X.astype(float), y.astype(float), cov_type="HC3").stderr
+    assert_allclose(with_dask(X, y, 100, cov_type="HC3").stderr, expected, rtol=1e-5)

@@ -273,3 +273,10 @@ def test_a_child_process_does_not_inherit_the_lock_as_held(rng):
         os._exit(stream._lock.locked() or repr(stream) != "<Accumulator: 60 rows>")
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_constant_target_that_is_predicted_scores_one(rng):
+    X, y, stream = rng.standard_normal((600, 3)), np.full(600, 3.0), anysolve.Accumulator()
+    stream.update(X, y)
+    assert anysolve.fit(X, y).score(stream) == 1
+    assert anysolve.fit(X, y + 1e-12).score(stream) == 0

@@ -226,7 +226,14 @@ class MinimumNorm(NamedTuple):
             terms = terms + backend.norms(self.shortest.sensitivity(x) / scale)
         inherited = basic.error * size + (self.alias_error + 2 * problem.eps) * terms
         answer = basic._replace(x=x, error=inherited / or_one(backend, backend.norms(x / scale)))
-        return self._refit(targets, answer) if self.truncated and targets is not None else answer
+        if self.truncated and targets is not None:
+            return self._refit(targets, answer)
+        if answer.level is None or self._is_wide or problem.rounding <= problem.eps:
+            return answer
+        # At a rounded shift, a null vector of rounded columns is null only to their precision.
+        moved = x - basic.x
+        moved = moved[:, :1, :] + coordinates.caller_offsets(problem) @ moved
+        return answer._replace(level=answer.level + moved)
 
     def _refit(self, targets: Columns, answer: Answer) -> Answer:
         """The residual sum and the level of x itself, on the rows as they were given."""
