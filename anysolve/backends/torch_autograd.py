@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from .compiling import eager
 from .operation import Array
 from .tracing import as_gradient, mapped
 
@@ -29,6 +30,8 @@ def is_watched(arrays: Sequence[Array], *, traced: bool) -> bool:
 
 
 class Differentiable(torch.autograd.Function):
+    """torch calls the rules from the caller's frame, which `torch.compile` may be watching."""
+
     @staticmethod
     def forward(backend: Any, operation: Any, *inputs: Any) -> Any:
         return tuple(backend.evaluate(operation, inputs))
@@ -44,6 +47,7 @@ class Differentiable(torch.autograd.Function):
         ctx.save_for_forward(*arrays, *output[:carried])
 
     @staticmethod
+    @eager
     def backward(ctx: Any, *cotangents: Any) -> Any:
         saved, backend = ctx.saved_tensors, ctx.backend
         inputs, outputs = saved[: ctx.input_count], saved[ctx.input_count :]
@@ -57,6 +61,7 @@ class Differentiable(torch.autograd.Function):
         return None, None, *(as_gradient(backend, *pair) for pair in pairs)
 
     @staticmethod
+    @eager
     def jvp(ctx: Any, *tangents: Any) -> Any:
         saved = [
             x if x is None else forward_ad.unpack_dual(x, level=_DUAL_LEVEL).primal
@@ -70,6 +75,7 @@ class Differentiable(torch.autograd.Function):
         return (*changes, *(None,) * (ctx.output_count - len(changes)))
 
     @staticmethod
+    @eager
     def vmap(info: Any, in_dims: Any, backend: Any, operation: Any, *inputs: Any) -> Any:
         run = partial(Differentiable.apply, backend, operation)
         inner = getattr(operation, "recorded", operation)

@@ -160,6 +160,19 @@ def test_function_transforms_inside_compilation(transform):
     assert_close(compiled(function, fullgraph=transform != "hessian")(A), function(A))
 
 
+def test_derivative_rules_outside_a_graph_are_not_compiled():
+    """A compiler may reorder the arithmetic that refinement relies on."""
+    (A, b, _), sources = problem(7, 3), []
+
+    def compiler(graph, inputs):
+        sources.extend(node.meta.get("stack_trace", "") for node in graph.graph.nodes)
+        return graph.forward
+
+    hessian = torch.func.hessian(lambda A: anysolve.fit(A, b).predict(A).sin().sum())
+    torch.compile(lambda A: hessian(A).cos(), backend=compiler)(A)
+    assert sources and not [each for each in sources if "anysolve/linalg" in each]
+
+
 def test_autocast_and_checkpointing_under_compilation():
     def head(A, b, w):
         return (anysolve.fit(A, b, weights=w).predict(A),)
