@@ -7,6 +7,8 @@ import libraries
 import numpy as np
 import pytest
 
+from anysolve.backends.base import FAST_FLOAT64
+
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 load = cache(libraries.load)
@@ -20,6 +22,9 @@ def pytest_addoption(parser):
         help="run only the tests for this back end; by default, every one that is installed",
     )
     parser.addoption("--require-gpu", action="store_true", help="fail if a back end has no GPU")
+    parser.addoption(
+        "--slow-float64", action="store_true", help="any real card takes the routes of a GeForce"
+    )
     parser.addoption("--exhaustive", action="store_true", help="run every case everywhere")
 
 
@@ -36,6 +41,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "family(name): has no `lib`, and belongs to this back end")
     config.addinivalue_line("markers", "not_simulated: needs what the simulated card lacks")
     config.addinivalue_line("markers", "slow(name, cases=0): run so few there, unless --exhaustive")
+    if config.getoption("--slow-float64"):
+        FAST_FLOAT64.clear()
     if config.getoption("--require-gpu"):
         for name in names(config):
             if name in ("torch-cuda", "cupy") and not load(name).on_gpu:
@@ -94,11 +101,11 @@ def lib(request):
 
 @pytest.fixture
 def card():
-    """A simulated card with slow float64, which counts what it is asked to do."""
-    if load("torch-cuda").on_gpu:
-        pytest.skip("the simulated card would take the name of the real one")
-    with load("torch-cuda").context() as simulated:
-        yield simulated
+    """A card with slow float64, which counts what it is asked to do."""
+    from posing_card import card_like
+
+    with card_like("RTX4090") as counting:
+        yield counting
 
 
 @pytest.fixture

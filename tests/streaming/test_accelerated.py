@@ -17,10 +17,9 @@ ROWS, COLUMNS = 2048, 24
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    """A simulated card, on which short chunks count as long ones."""
+    """A card on which short chunks count as long ones."""
     import torch
-
-    from benchmarks.simulated_cuda import SimulatedCuda
+    from posing_card import card_like
 
     monkeypatch.setattr("anysolve.solvers.precision._GPU_SINGLE_WORK", 0)
     monkeypatch.setattr("anysolve.solvers.reduction._LEAST_ELEMENTS", ROWS * COLUMNS)
@@ -28,7 +27,7 @@ def gpu(request, monkeypatch):
     matmul = torch.backends.cuda.matmul
     former, matmul.fp32_precision = matmul.fp32_precision, "tf32" if tf32 else "ieee"
     try:
-        with SimulatedCuda(card) as simulated:
+        with card_like(card) as simulated:
             simulated.put = lambda x: x if x is None else torch.from_numpy(np.array(x)).cuda()
             yield simulated
     finally:
