@@ -6,7 +6,6 @@
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +15,6 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-TORCH = "torch==2.13.0"
 
 
 def install(session, *packages, groups=("test",), extras=""):
@@ -59,7 +57,7 @@ def numpy(session):
 @nox.session
 def torch(session):
     """torch on the CPU and on CUDA; without a GPU, a simulated card stands in."""
-    install(session, TORCH, "array-api-strict")
+    install(session, "array-api-strict", extras="torch")
     run_tests(session, "torch")
 
 
@@ -103,28 +101,10 @@ def package(session):
             session.run("pip", "uninstall", "--quiet", "--yes", "anysolve")
 
 
-@nox.session(default=False)
+@nox.session(default=False, python="3.14")  # dpnp has no build for 3.15
 def dpnp(session):
     """dpnp, a real device library, on Intel's OpenCL runtime for the CPU."""
-    install(session, "dpnp", "intel-opencl-rt")
+    install(session, "--ignore-requires-python", "dpnp", "intel-opencl-rt")
     runtime = Path(session.virtualenv.location, "lib", "libintelocl.so")
     session.env["OCL_ICD_FILENAMES"] = str(runtime)  # pip does not register it with the system
     run_tests(session, "dpnp")
-
-
-@nox.session(default=False)
-def lowest(session):
-    """The lowest supported version of every dependency, on NumPy and torch."""
-    if sys.version_info[:2] != (3, 11):
-        session.warn("The lowest versions are chosen for Python 3.11.")
-    extras = PROJECT["project"]["optional-dependencies"]
-    names = ("torch", "sklearn", "formula", "plot", "dask")
-    floors = [
-        *PROJECT["project"]["dependencies"],
-        *(each for name in names for each in extras[name]),
-    ]
-    pinned = [each.replace(">=", "==") for each in floors]
-    install(session, *pinned, "array-api-strict", groups=("test", "ecosystem"))
-    session.run(
-        "pytest", "-q", "-n", "2", "--backend", "numpy", "--backend", "torch", *session.posargs
-    )

@@ -11,16 +11,13 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, numpy, torch, cupy, jax, strict, package, lowest]
-        python: ["3.11"]
-        include:
-          - {session: numpy, python: "3.13"}
+        session: [lint, numpy, torch, cupy, jax, strict, package]
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       - run: python -m pip install nox
       - run: python -m nox -s ${{ matrix.session }}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..backends import Array, Backend, Form, Operation, backend_of
 
-Function = Callable[..., Sequence[Array] | None]
+type Function = Callable[..., Sequence[Array] | None]
 
 
 def without_gradients(operation: Operation, *arrays: Array) -> Sequence[Array]:

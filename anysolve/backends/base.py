@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, lru_cache, reduce
 from operator import add
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,8 @@ from . import kernels
 from .operands import Operand
 from .operation import Operation
 
-Array = Any
-DType = Any
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+type Array = Any
+type DType = Any
 
 ALL = slice(None)
 
@@ -240,7 +238,7 @@ class Backend:
             block = self.assign(block, (ALL, ALL, slice(width, None)), 0)
         return self.assign(block, (ALL, ALL, 0), 1) if ones else block
 
-    def share(
+    def share[Item, Result](
         self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item], runs_each: int = 8
     ) -> list[Result]:
         """Run `work` on consecutive runs of the items, at once where that is faster.

@@ -3,15 +3,13 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 from .tracing import FUNCTIONS
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def eager[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Keep `torch.compile` out of a function that branches on values and relies on rounding."""
     disabled: list[Callable[Arguments, Result]] = []  # made on first use: torch may load later
 
@@ -26,7 +24,9 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return run
 
 
-def traceable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def traceable[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Let a call join a compiled graph whole, or else be `eager`.
 
     The function may look at values only inside an `Operation`. Its arguments and its result must be

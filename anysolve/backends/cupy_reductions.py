@@ -19,7 +19,7 @@ _LONG = 1 << 13
 #: The rows of a run. The first stage's results then take under 1% of the input's memory.
 _RUN = 128
 
-Reduction = Callable[..., Array]
+type Reduction = Callable[..., Array]
 
 
 def _is_slow(x: Array, axis: Any) -> bool:

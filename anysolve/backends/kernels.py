@@ -6,7 +6,7 @@ place, so they run on any library without a host sync.
 
 from typing import Any
 
-Array = Any
+type Array = Any
 
 
 def conjugate(xp: Any, x: Array) -> Array:

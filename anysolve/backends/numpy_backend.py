@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from . import kernels, lapack, numpy_blocks, one_pool, short_products, threads
-from .base import Array, Backend, DType, Item, Result
+from .base import Array, Backend, DType
 from .scopes import Scope, solving
 
 _FLOATS = [[np.dtype(code) for code in codes] for codes in ("fd", "FD")]
@@ -103,7 +103,7 @@ class NumpyBackend(Backend):
         padded = parts[0][0].shape[1] >= _PADDED_ROWS
         return numpy_blocks.join(parts, dtype, ones, _KERNEL_WIDTH if padded else 1)
 
-    def share(
+    def share[Item, Result](
         self, work: Callable[[Sequence[Item]], Result], items: Sequence[Item], runs_each: int = 8
     ) -> list[Result]:
         return threads.share(work, items, runs_each)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-Array = Any
+type Array = Any
 
 
 class Operand:

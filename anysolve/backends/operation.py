@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-Array = Any
+type Array = Any
 
 
 class Form(NamedTuple):

@@ -7,10 +7,9 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
-Class = TypeVar("Class", bound=type)
-Structure = tuple[Any, ...]
+type Structure = tuple[Any, ...]
 
 #: For each record's class: its name in a description, the attributes that its constructor takes
 #: in order, and those of them that never hold an array.
@@ -20,7 +19,9 @@ _CLASSES: dict[str, type] = {}
 _PARSED = 256
 
 
-def record(cls: Class, fields: Sequence[str] = (), *, static: Sequence[str] = ()) -> Class:
+def record[Class: type](
+    cls: Class, fields: Sequence[str] = (), *, static: Sequence[str] = ()
+) -> Class:
     """Let a class be taken apart. A dataclass or a named tuple need not list its `fields`."""
     if not fields and dataclasses.is_dataclass(cls):
         fields = [field.name for field in dataclasses.fields(cls) if field.init]

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-Steps = Generator[None, None, None]
+type Steps = Generator[None]
 
 _POLL_SECONDS = 0.001  # less than a fork itself takes
 #: A thread that ends takes a lock in MKL, which a child would inherit as held. This outlasts it.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 def broadcast(first: Shape, second: Shape) -> Shape:

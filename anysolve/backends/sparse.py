@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-Sparse = Any
+type Sparse = Any
 
 #: A row with more entries than this many times √n is dense, as in the AMD ordering.
 _DENSE_ROW = 10

@@ -19,10 +19,9 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from types import FrameType
-from typing import Any, Generic
+from typing import Any
 
 from . import blas
-from .base import Item, Result
 from .scopes import Scope, Steps, solving
 
 MOST_WORKERS = 8  # each holds a block, and they share one interpreter lock
@@ -115,7 +114,7 @@ def is_left_to_blas() -> bool:
     return _plan.get() is None
 
 
-def share(
+def share[Item, Result](
     work: Callable[[Sequence[Item]], Result], items: Sequence[Item], runs_each: int
 ) -> list[Result]:
     """Cut the items into fixed runs, so that sums are the same whichever thread takes which."""
@@ -136,7 +135,7 @@ class _StoppedError(Exception):
 
 
 @dataclass(slots=True)
-class _Run(Sequence[Item]):
+class _Run[Item](Sequence[Item]):
     """Items that stop coming once the job has failed, so that no thread finishes a long run."""
 
     items: Sequence[Item]
@@ -151,7 +150,7 @@ class _Run(Sequence[Item]):
         return self.items[index]
 
 
-class _Job(Generic[Item, Result]):
+class _Job[Item, Result]:
     """Runs that the calling thread and its helpers take in turn.
 
     The helpers are bare threads: an interrupt can leave the locks of `threading` and of an

@@ -22,7 +22,7 @@ def is_traced(arrays: Sequence[Array]) -> bool:
         return assumed
     if torch._C._is_tracing():
         raise UntraceableError(
-            "torch.jit.trace would record this solve's answer as a constant. "
+            "TorchScript's tracer would record this solve's answer as a constant. "
             "Use torch.export or torch.compile."
         )
     return bool(

@@ -16,7 +16,7 @@ from .npz import DAMAGE, NpzReader
 from .state import Model, State
 
 FORMAT, VERSION = "anysolve", 2
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 def write(path: PathLike, kind: str, settings: dict[str, Any], arrays: dict[str, Array]) -> None:

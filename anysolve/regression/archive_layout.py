@@ -8,7 +8,7 @@ import numpy as np
 
 from .npz import Declared
 
-Settings = dict[str, Any]
+type Settings = dict[str, Any]
 
 REAL = ("float32", "float64")
 #: Complex only if the layout's first entry is.

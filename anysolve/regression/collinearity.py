@@ -105,7 +105,7 @@ def _message(
         )
     if intercept and (constant := np.flatnonzero(used[0, 1:] & ~used[1:, 1:].any(axis=0))).size:
         message += (
-            f" {names[constant[0] + 1]} is constant: if it is your own intercept, "
+            f" {names[int(constant[0]) + 1]} is constant: if it is your own intercept, "
             "pass intercept=False."
         )
     return message

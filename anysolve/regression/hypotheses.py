@@ -192,7 +192,7 @@ def parse(argument: str, given: str | Sequence[str], names: Sequence[str]) -> Hy
         for sides in equations:
             equated |= len(sides) > 1
             for left, right in pairwise(sides if len(sides) > 1 else [*sides, zero]):
-                if not np.isfinite([left, right]).all():
+                if not np.isfinite(np.stack([left, right])).all():
                     raise parser.error("overflows or divides by zero. Use finite numbers.")
                 if np.array_equal(left[:-1], right[:-1]):
                     raise parser.error("has a part that involves no parameter. Leave that out.")

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import numpy as np
 
@@ -25,11 +25,8 @@ from .predictor import Predictor
 from .report import summary as tables
 from .report.rendering import Summary, Table
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def _inferential(
+def _inferential[**Arguments, Result](
     method: Callable[Concatenate["Fit", Arguments], Result],
 ) -> Callable[Concatenate["Fit", Arguments], Result]:
     """Refuse a statistic where it has no meaning, and compute it on the fit's device."""

@@ -100,7 +100,7 @@ class Prepared(NamedTuple):
 
 
 #: Makes the layout of some members, their problem without its ridge, and their targets.
-Builder = Callable[..., tuple[Layout, Problem, Columns]]
+type Builder = Callable[..., tuple[Layout, Problem, Columns]]
 
 
 def solve_built(

@@ -28,7 +28,7 @@ _CANCELLATION_POWER = -0.2
 _SAMPLED_ROWS = 256
 
 
-def _on_device(x: Any) -> bool:
+def on_device(x: Any) -> bool:
     """Whether this is another library's array, which must not go through NumPy."""
     return (
         inputs.is_array(x)
@@ -38,7 +38,7 @@ def _on_device(x: Any) -> bool:
 
 
 def on_host(x: Any) -> Any:
-    return backend_of(x).to_numpy(x) if _on_device(x) else x
+    return backend_of(x).to_numpy(x) if on_device(x) else x
 
 
 def refuse_masks(**named: Any) -> None:
@@ -85,11 +85,11 @@ class LinearModel(BaseEstimator):
 
     def _features(self, X: Any, *, reset: bool) -> Any:
         refuse_masks(X=X)
-        if _on_device(X) and X.ndim != 2:
+        if on_device(X) and X.ndim != 2:
             raise ValueError(
                 f"Expected a 2D array, but X has shape {tuple(X.shape)}. Reshape your data."
             )
-        if _on_device(X) or _is_numeric_frame(X):
+        if on_device(X) or _is_numeric_frame(X):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         # The solve finds NaN and infinity without a pass of its own.
         dtypes = [np.float64, np.float32, np.float16, np.int64, np.uint64]
@@ -118,7 +118,7 @@ class LinearModel(BaseEstimator):
             sample_weight = np.full(X.shape[0], sample_weight)
 
         def follow(name: str, values: Any) -> Array:
-            if not _on_device(values):
+            if not on_device(values):
                 values = check_array(
                     values, ensure_2d=False, ensure_all_finite=False, input_name=name
                 )
@@ -174,10 +174,10 @@ class LinearModel(BaseEstimator):
 
     def _in_fitted_namespace(self, X: Any, method: str) -> Any:
         backend = backend_of(self.coef_)
-        if backend is NUMPY and _on_device(X) and not get_config()["array_api_dispatch"]:
+        if backend is NUMPY and on_device(X) and not get_config()["array_api_dispatch"]:
             with suppress(TypeError, ValueError, RuntimeError):  # NumPy cannot read a GPU's memory
                 X = np.asarray(backend_of(X).detach(X))
-        if inputs.is_array(X) and (backend_of(X) if _on_device(X) else NUMPY) is not backend:
+        if inputs.is_array(X) and (backend_of(X) if on_device(X) else NUMPY) is not backend:
             raise ValueError(
                 f"Inputs passed to {type(self).__name__}.{method}() must use the same namespace "
                 f"and the same device as those passed to fit(). Move X to {backend.device} as a "

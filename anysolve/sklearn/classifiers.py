@@ -10,8 +10,8 @@ from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import column_or_1d
 
-from ..backends import NUMPY, Array, backend_of
-from .base import LinearModel, on_host, refuse_masks
+from ..backends import Array, Backend, backend_of
+from .base import LinearModel, on_device, on_host, refuse_masks
 from .incremental import Ridge, solver_name
 from .ridge_cv import ChoosesAlpha
 
@@ -26,8 +26,17 @@ def _labels(decisions: Array, classes: Array, *, multilabel: bool) -> Array:
             chosen = backend.xp.argmax(decisions, axis=1)
         if multilabel:
             return chosen
-        own = backend_of(classes)
-        return own.take(classes, chosen if own is backend else on_host(chosen))
+        if backend_of(classes) is backend:
+            return backend.take(classes, chosen)
+        classes = on_host(classes)
+        if classes.dtype.kind in "biuf":
+            return backend.take(_placed(backend, classes), chosen)
+        return classes[on_host(chosen)]
+
+
+def _placed(backend: Backend, classes: np.ndarray) -> Array:
+    double = backend.floating(double=True)  # which some devices narrow
+    return backend.asarray(classes, double if classes.dtype == float else None)
 
 
 class _Decisions(ClassifierMixin, BaseEstimator):
@@ -61,10 +70,7 @@ class _Classifier(ClassifierMixin, LinearModel):
         labels = np.asarray(labels) if self._multilabel else column_or_1d(labels, warn=True)
         X, targets, weights = self._rows(X, targets, sample_weight)
         backend, classes = backend_of(targets), binarizer.classes_
-        if backend is not NUMPY and classes.dtype.kind in "biuf":
-            double = backend.floating(double=True)  # which some devices narrow
-            classes = backend.asarray(classes, double if classes.dtype == float else None)
-        self.classes_ = classes
+        self.classes_ = _placed(backend_of(y), classes) if on_device(y) else classes
         if self.class_weight is None or self.class_weight == {}:
             return X, targets, weights, labels
         by_class = compute_sample_weight(self.class_weight, labels)

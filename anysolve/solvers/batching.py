@@ -1,11 +1,9 @@
 """Take members out of a batch and put them back, for arrays and for tuples of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from ..backends import Array, Backend
-
-Value = TypeVar("Value")
 
 
 def is_array(value: Any) -> bool:
@@ -18,7 +16,7 @@ def rebuild(record: Any, fields: Sequence[Any]) -> Any:
     return type(record)(*fields) if hasattr(record, "_fields") else tuple(fields)
 
 
-def subset(backend: Backend, value: Value, index: Array) -> Value:
+def subset[Value](backend: Backend, value: Value, index: Array) -> Value:
     """The chosen members of an array, or of every array in a tuple."""
     part: Any = value
     if hasattr(part, "subset"):
@@ -58,7 +56,7 @@ def partition(backend: Backend, mask: Array, batch: int) -> tuple[Array, Array]:
     return backend.xp.nonzero(chosen)[0], backend.xp.nonzero(~chosen)[0]
 
 
-def merge(backend: Backend, indices: Sequence[Array], parts: Sequence[Value]) -> Value:
+def merge[Value](backend: Backend, indices: Sequence[Array], parts: Sequence[Value]) -> Value:
     """Undo a partition. What is an array in no part follows the first."""
     xp = backend.xp
     order = xp.argsort(xp.concat(list(indices)))
@@ -84,7 +82,7 @@ def merge(backend: Backend, indices: Sequence[Array], parts: Sequence[Value]) ->
     return merged
 
 
-def only_where(
+def only_where[Value](
     backend: Backend, mask: Array, batch: int, work: Callable[..., Value], *arguments: Any
 ) -> Value:
     """`work(*arguments)` for the members where a mask holds. The rest keep the last argument."""

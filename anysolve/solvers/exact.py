@@ -10,8 +10,8 @@ import math
 from ..backends import Array, Backend
 from .norms import power_of_two
 
-Pair = tuple[Array, Array]
-Slices = tuple[Array, Array, Array]
+type Pair = tuple[Array, Array]
+type Slices = tuple[Array, Array, Array]
 
 
 def two_sum(a: Array, b: Array) -> Pair:

@@ -8,12 +8,10 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from ..backends import NUMPY, Array, Backend
 from .batching import anywhere, is_array, rebuild
-
-Value = TypeVar("Value")
 
 #: Up to this many numbers, a copy costs less than the launches that it saves.
 _MOST_COPIED = 1 << 18
@@ -40,7 +38,7 @@ def failures(backend: Backend, tests: Sequence[Test]) -> Array:
     return reduce(or_, [anywhere(backend, test.failed()) for test in tests])
 
 
-def inspect(backend: Backend, value: Value) -> tuple[Backend, Value]:
+def inspect[Value](backend: Backend, value: Value) -> tuple[Backend, Value]:
     """Nested tuples of real arrays, where it is cheapest to examine them, and that back end."""
     if not backend.accelerated:
         return backend, value

@@ -12,7 +12,7 @@ from .batching import spread, stack
 from .centred_view import CentredView
 from .problem import Columns, Problem
 
-Sums = tuple[Array, ...]
+type Sums = tuple[Array, ...]
 
 
 #: From this many rows, the further calls for a border cost less than it saves.

@@ -16,9 +16,9 @@ from .reduced import MERGE_ULPS, Reduced
 from .running import is_weighted_and_coarse
 
 #: Arrays with one entry a node. Zeros stand for no rows.
-Nodes = tuple[Array, ...]
+type Nodes = tuple[Array, ...]
 #: Joins all the nodes of each member, which come in parts whose arrays are (members, nodes, ...).
-Merge = Callable[[Sequence[Nodes]], Nodes]
+type Merge = Callable[[Sequence[Nodes]], Nodes]
 
 #: Smaller tiles make more levels, and larger ones more single rows. Four does the least work.
 _TILE = 4

@@ -21,7 +21,7 @@ from .svd import svd
 from .tall import Tall, start_from
 from .wide import Dual
 
-Rung = Callable[[Attempt, Policy], Attempt | None]
+type Rung = Callable[[Attempt, Policy], Attempt | None]
 
 
 def elimination(attempt: Attempt, policy: Policy) -> Attempt | None:

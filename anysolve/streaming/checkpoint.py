@@ -12,7 +12,7 @@ from .progress import Progress, Total
 from .schema import Schema
 from .tally import Constants, Tally
 
-Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
+type Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 #: The entry that holds each field of `Reduced`, of `Tally` and of `Constants`.
 _REDUCED = {

@@ -1,16 +1,14 @@
 """Work on every array of a record: a tuple, which may hold other tuples and plain values."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from ..arguments.evaluation import evaluate
 from ..backends import Array, Backend, backend_of
 from ..solvers import is_array, rebuild
 
-Record = TypeVar("Record")
 
-
-def mapped(function: Callable[[Array], Array], record: Record) -> Record:
+def mapped[Record](function: Callable[[Array], Array], record: Record) -> Record:
     value: Any = record
     if isinstance(value, tuple):
         value = rebuild(value, [mapped(function, field) for field in value])
@@ -26,12 +24,12 @@ def arrays_of(record: Any) -> list[Array]:
     return found
 
 
-def with_arrays(record: Record, arrays: Sequence[Array]) -> Record:
+def with_arrays[Record](record: Record, arrays: Sequence[Array]) -> Record:
     remaining = iter(arrays)
     return mapped(lambda _: next(remaining), record)
 
 
-def evaluated(function: Callable[..., Record], *records: Any) -> Record:
+def evaluated[Record](function: Callable[..., Record], *records: Any) -> Record:
     """`evaluate` for records, so that those of CPU tensors are worked on as NumPy views."""
     results: list[Record] = []
 
@@ -43,7 +41,7 @@ def evaluated(function: Callable[..., Record], *records: Any) -> Record:
     return with_arrays(results[0], arrays)
 
 
-def moved(record: Record, backend: Backend) -> Record:
+def moved[Record](record: Record, backend: Backend) -> Record:
     """On this back end, in its working precision."""
 
     def move(x: Array) -> Array:

@@ -250,7 +250,7 @@ def test_linearize_is_not_stale():
 def test_other_tracing_is_refused():
     A, b, _ = problem(9, 3)
     with pytest.raises(NotImplementedError, match=r"Use torch\.export"):
-        torch.jit.trace(lambda A, b: anysolve.lstsq(A, b).x, (A, b))
+        torch.jit._get_trace_graph(lambda A, b: anysolve.lstsq(A, b).x, (A, b))
     for function in (anysolve.fit_robust, lambda A, b: anysolve.fit(A, b, cov_type="HC3")):
         with pytest.raises(NotImplementedError, match="outside the traced function"):
             make_fx(lambda A, b: function(A, b).params)(A, b)  # noqa: B023

@@ -62,6 +62,10 @@ def test_labels_stay_on_the_device(lib, rng, options):
     peer = getattr(linear_model, name)(**options).fit(X, y)
     close(lib, found.decision_function(lib(X)), peer.decision_function(X))
     assert_array_equal(lib.host(found.predict(lib(X))), peer.predict(X))
+    assert_array_equal(lib.host(found.classes_), peer.classes_)
+    found.fit(lib(X), y)
+    assert isinstance(found.classes_, np.ndarray)
+    assert_array_equal(lib.host(found.predict(lib(X))), peer.predict(X))
 
 
 def test_an_alpha_for_each_of_many_targets_can_be_continued(rng):

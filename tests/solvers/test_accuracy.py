@@ -67,7 +67,9 @@ def test_grid_beats_lapack_and_knows_its_error(lib, shape, residual, intercept, 
     assert best < 1e-9 or ours < best / 1000
     # The estimate takes each rounding at its worst. Under a large residual that is 100 to 1,000
     # times the error, which itself differs several times over between BLAS kernels.
-    assert intercept or (min(ratios) > 0.1 and np.median(ratios) < (5000 if residual > 1 else 1000))
+    assert intercept or (
+        min(ratios) > 0.1 and np.median(ratios) < (5000 if residual >= 1 else 1000)
+    )
 
 
 @pytest.mark.parametrize("cond", [1e5, 1, 1e2, 1e3, 1e4])

@@ -173,7 +173,7 @@ class Categories:
         return [np.append(column, np.nan)[levels] for column in coding.T]
 
 
-Coding = Numbers | Categories
+type Coding = Numbers | Categories
 
 
 @dataclass(frozen=True)

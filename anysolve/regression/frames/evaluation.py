@@ -35,7 +35,7 @@ class Learnt:
 
 
 #: For each stateful step, by the way to it from the root.
-Memory = dict[tuple[str, ...], Learnt]
+type Memory = dict[tuple[str, ...], Learnt]
 
 
 @dataclass

@@ -39,7 +39,7 @@ _SINGLE_STEP_ERROR = 0.01
 _MOST_SINGLE_STEPS = 200
 
 #: From the residuals: the weights, and a scale.
-Weigh = Callable[[Array], tuple[Array, Array]]
+type Weigh = Callable[[Array], tuple[Array, Array]]
 
 
 class Reweighted:

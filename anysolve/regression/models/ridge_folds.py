@@ -22,7 +22,7 @@ from .ridge_grid import TOLERANCE, Grid, by_ridge, penalised_part, row_weights, 
 from .ridge_single import MOST_RIDGES, Whitened
 
 #: A fold's rows: a slice where they are consecutive, which spares a copy.
-Fold = slice | np.ndarray
+type Fold = slice | np.ndarray
 
 #: The backward error of a Gram matrix and its factorisation, in eps. Measured.
 _GRAM_ERROR = 8

@@ -116,7 +116,7 @@ def four_panels(
     size = np.abs(scaled)
     influence = size**2 * last / (1 - last) if by_leverage else size
     outlying, influential = (
-        {i: given.name(rows[i]) for i in _extremes(each)} for each in (size, influence)
+        {i: given.name(int(rows[i])) for i in _extremes(each)} for each in (size, influence)
     )
 
     figure, ((first, second), (third, fourth)) = pyplot.subplots(

@@ -39,7 +39,7 @@ def _long_table(fit: Fitted, label: str, names: Sequence[str], figures: dict[str
     if (groups := grouping.labels_of(fit.model)) is not None:
         table["group"] = groups[member]
     if not fit.model.vector:
-        table["target"] = np.array(_target_names(fit, target.max(initial=0) + 1))[target]
+        table["target"] = np.array(_target_names(fit, int(target.max(initial=0)) + 1))[target]
     table[label] = np.array(names)[row]
     table.update({name: column.flatten() for name, column in columns.items()})
     return table

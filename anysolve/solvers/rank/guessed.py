@@ -28,7 +28,7 @@ _MANY_COLUMNS, _FEW_DIRECTIONS = 128, 16
 
 
 #: The solver, its first solution on the independent columns, and the tests that they must pass.
-Found = tuple[MinimumNorm, Start, tuple[Test, ...]]
+type Found = tuple[MinimumNorm, Start, tuple[Test, ...]]
 
 
 def from_gram(failed: Factor, rhs: RightHandSide, policy: Policy) -> Found | None:
