@@ -15,15 +15,21 @@ BATCHES = [(100_000, 50, 4), (2000, 300, 12), (200, 2000, 40)]
 
 
 def seconds(call, device=TORCH_CUDA):
+    """After a first call, in which CuPy compiles its kernels."""
+    call()
+    device.wait()
     return best_time(call, device, budget=0.04, pause=0)
 
 
 def library_lstsq(A, b):
     """The faster of torch's and CuPy's, which has no batches: its name and its seconds."""
-    peers = {"torch": lambda: torch.linalg.lstsq(A, b).solution}
+    times = {"torch": seconds(lambda: torch.linalg.lstsq(A, b))[0]}
     if CUPY and A.ndim == 2:
-        peers["cupy"] = lambda: cupy.linalg.lstsq(*map(cupy.from_dlpack, (A, b)), rcond=None)[0]
-    times = {name: seconds(call)[0] for name, call in peers.items()}
+        call = partial(cupy.linalg.lstsq, *map(cupy.from_dlpack, (A, b)), rcond=None)
+        try:
+            times["cupy"] = best_time(call, CUPY, budget=0, pause=0)[0]  # an SVD, for seconds
+        except RuntimeError as cause:  # such as a size that cuSOLVER refuses
+            print(f"CuPy's lstsq failed on {tuple(A.shape)}: {cause}")
     return min(times.items(), key=lambda item: item[1])
 
 

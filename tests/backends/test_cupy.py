@@ -58,6 +58,17 @@ def test_the_stand_in_refuses_what_a_card_would(stand_in):
             type(backend).__base__.eigh(backend, x[:, :8])
 
 
+def test_work_is_queued_on_the_callers_stream(cupy, rng):
+    if not cupy.on_gpu:
+        pytest.skip("needs a GPU")
+    A, busy = cupy(draw(rng, (100_000, 32))), cupy(np.eye(4096))
+    anysolve.lstsq(A, A.sum(1))  # which compiles the kernels
+    with importlib.import_module("cupy").cuda.Stream(non_blocking=True):
+        for _ in range(20):  # another stream would read b before it is written
+            busy = busy @ busy
+        assert_allclose(anysolve.lstsq(A, 2 * A.sum(1)).x.get(), 2)
+
+
 def test_a_silent_cholesky_failure_is_caught(cupy):
     S = cupy([[[4.0, 2], [2, 10]], [[1, 2], [2, 1]], [[1, 1], [1, 1]]])
     with cupy.computing():

@@ -313,18 +313,6 @@ def test_the_default_device_and_dtype_are_not_used():
     np.testing.assert_allclose(found.numpy(force=True), expected)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_work_is_queued_on_the_callers_stream():
-    stream, A = torch.cuda.Stream(), normal(100_000, 32).detach()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(200_000_000)  # another stream would read b before it is written
-        x = anysolve.lstsq(A, A.sum(1)).x
-    stream.synchronize()
-    assert_close(x, torch.ones_like(x))
-
-
 def test_float32_gradients_survive_cancellation():
     """A dummy trap held only by a small ridge, beside a feature with a large offset."""
     X = torch.cat(
