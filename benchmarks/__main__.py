@@ -16,7 +16,7 @@ def main():
         "--json", type=Path, help="also write the results here, keeping other suites'"
     )
     parser.add_argument(
-        "--docs", action="store_true", help="rewrite docs/speed.md with the results"
+        "--docs", action="store_true", help="rewrite the manual's figures with the results"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -33,7 +33,7 @@ def main():
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
     if arguments.docs:
-        pages.write_speed(results)
+        pages.write(results)
 
 
 if __name__ == "__main__":

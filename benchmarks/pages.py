@@ -46,26 +46,44 @@ def chart(reports):
     figure.savefig(DOCS / "speed.png", dpi=90)
 
 
-def write_speed(results):
-    """The measured races go to speed.md, and what was modelled or counted to backends.md."""
-    reports = [report for suite in results.values() for report in suite["reports"]]
-    modelled = [report for report in reports if report["title"].startswith("Modelled")]
-    raced = [report for report in reports if "worst" in report and report not in modelled]
-    chart(raced)
+def _machines(results):
     machines = dict.fromkeys(suite["machine"] for suite in results.values())
-    replace_section("speed.md", "machine", "\n".join(f"- {each}" for each in machines))
-    overview = [
-        {"benchmark": r["title"], "geometric mean": r["mean"], "worst case": r["worst"]}
-        for r in raced
+    return "\n".join(f"- {each}" for each in machines)
+
+
+def _raced(results):
+    return [
+        report for suite in results.values() for report in suite["reports"] if "worst" in report
     ]
-    replace_section("speed.md", "overview", table(overview))
-    if modelled:
-        costs = [
-            {"card": r["title"], "mean": 1 / r["mean"], "worst": 1 / r["worst"]} for r in modelled
+
+
+def _overview(raced):
+    return table(
+        [
+            {"benchmark": r["title"], "geometric mean": r["mean"], "worst case": r["worst"]}
+            for r in raced
         ]
-        replace_section("backends.md", "modelled", table(costs))
-        (counts,) = (report for report in reports if report["title"].startswith("Launches"))
-        rows = [
-            {name: row[name] for name in ("case", "launches", "syncs")} for row in counts["rows"]
-        ]
-        replace_section("backends.md", "counts", table(rows))
+    )
+
+
+def write_speed(results):
+    chart(_raced(results))
+    replace_section("speed.md", "machine", _machines(results))
+    replace_section("speed.md", "overview", _overview(_raced(results)))
+
+
+def write_modelled(reports):
+    *modelled, counts = reports
+    costs = [{"card": r["title"], "mean": 1 / r["mean"], "worst": 1 / r["worst"]} for r in modelled]
+    replace_section("backends.md", "modelled", table(costs))
+    rows = [{name: row[name] for name in ("case", "launches", "syncs")} for row in counts["rows"]]
+    replace_section("backends.md", "counts", table(rows))
+
+
+def write(results):
+    """Modelled costs go to backends.md, and every measured race to speed.md."""
+    measured = dict(results)
+    if "gpu" in results and results["gpu"]["reports"][0]["title"].startswith("Modelled"):
+        write_modelled(measured.pop("gpu")["reports"])
+    if measured:
+        write_speed(measured)
