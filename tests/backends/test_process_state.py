@@ -315,10 +315,14 @@ def test_a_storm_of_interrupts_leaves_nothing_behind(company):
     run(
         company,
         """
+        import random
+        random.seed(0)
         expected, errors, kept = solve(), np.geterr(), []
         def interrupt(_, frame):
             while frame is not None:
                 if frame.f_code is solve_briefly.__code__:
+                    # A periodic timer would outrun this handler on a slow machine.
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(2e-5, 1e-4))
                     raise KeyboardInterrupt
                 frame = frame.f_back
         def solve_briefly(rows):
@@ -330,7 +334,7 @@ def test_a_storm_of_interrupts_leaves_nothing_behind(company):
         for trial in range(1500):
             rows = (0, 0, 0, 40, 20_000)[trial % 5]
             first = rng.uniform(1e-6, 2e-3 if rows > 40 else 2e-4)
-            signal.setitimer(signal.ITIMER_REAL, first, rng.uniform(2e-5, 1e-4))
+            signal.setitimer(signal.ITIMER_REAL, first)
             try:
                 solve_briefly(rows)
             except KeyboardInterrupt as error:
