@@ -105,7 +105,7 @@ def _cupy(name):
     if not installed("cupy") or not importlib.import_module("cupy").cuda.is_available():
         with fake_cupy.installed() as cupy:
             xp, device = compat.array_namespace(cupy.zeros(1)), fake_cupy.Device(fake_cupy.DATA)
-        description = "a stand-in for CuPy 14.2, computed on the CPU (no CuPy or no GPU)"
+        description = "a stand-in for CuPy 14.3, computed on the CPU (no CuPy or no GPU)"
         return Library(name, xp, device, description, context=fake_cupy.installed)
     import cupy
 

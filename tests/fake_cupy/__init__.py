@@ -17,7 +17,7 @@ from .devices import DATA, Device, Misuse
 __all__ = ["DATA", "Device", "Misuse", "installed"]
 
 _CONTENTS = {
-    "cupy": functions.NAMES | {"__version__": "14.2.0", "ndarray": ndarray},
+    "cupy": functions.NAMES | {"__version__": "14.3.0", "ndarray": ndarray},
     "cupy.cuda": {"Device": Device},
     "cupy.cuda.device": {"Device": Device, "get_cublas_handle": cublas.handle},
     "cupy.cuda.runtime": {"getDeviceCount": lambda: 2},
