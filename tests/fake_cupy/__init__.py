@@ -1,4 +1,4 @@
-"""A stand-in for CuPy 14.2 that computes on the host and fails where a card would, or would crawl.
+"""A stand-in for CuPy 14.3 that computes on the host and fails where a card would, or would crawl.
 
 It offers only names and keywords that CuPy has, though not all of them. There are two devices:
 number 0 is current, and the data is on number 1. The arithmetic is NumPy's and LAPACK's, so this
