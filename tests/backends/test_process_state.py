@@ -315,14 +315,12 @@ def test_a_storm_of_interrupts_leaves_nothing_behind(company):
     run(
         company,
         """
-        import random
-        random.seed(0)
         expected, errors, kept = solve(), np.geterr(), []
         def interrupt(_, frame):
             while frame is not None:
                 if frame.f_code is solve_briefly.__code__:
                     # A periodic timer would outrun this handler on a slow machine.
-                    signal.setitimer(signal.ITIMER_REAL, random.uniform(2e-5, 1e-4))
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-5, 1e-4))
                     raise KeyboardInterrupt
                 frame = frame.f_back
         def solve_briefly(rows):
