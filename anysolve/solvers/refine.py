@@ -102,7 +102,12 @@ def _estimated(
     """Add the limiting accuracy and the sensitivity to an iterate's other fields of `Estimate`."""
     problem, backend = factor.problem, factor.problem.backend
     residual_norm = rss**0.5
-    limiting = perturbation(factor, size, residual_norm) * now.eps
+    summed = residual_norm
+    if now.eps > problem.eps:  # a float32 gradient of many targets or members has longer runs
+        shape = problem.batch, problem.rows, problem.columns, now.x.shape[2]
+        growth = backend.gradient_rounding(*shape, factor.dtype)
+        summed = growth * summed if growth > 1 else summed
+    limiting = perturbation(factor, size, summed) * now.eps
     unshifted = coordinates.unshifted(problem, now.x, rhs.level)
     if rhs.primal is not None:  # a wide problem's solution is its dual's residual
         sensitivity = factor.sensitivity / or_one(backend, residual_norm)

@@ -12,7 +12,13 @@ from .precision import Policy
 from .problem import Columns, RightHandSide
 from .refine import Iterate
 from .screening import in_range
-from .tolerances import DOUBLE_BACKWARD_ERROR, SUM_ULPS, tensor_core_bias
+from .tolerances import (
+    DOUBLE_BACKWARD_ERROR,
+    MOMENT_ULPS,
+    MOST_MOMENT_ULPS,
+    SUM_ULPS,
+    tensor_core_bias,
+)
 
 
 class Tall(NamedTuple):
@@ -122,8 +128,14 @@ def relative_error(factor: Factor, now: Iterate, backward_error: float) -> Array
         if factor.problem.single_gain < math.inf:
             residual_norm = residual_norm * _magnified_share(factor)
         moved = refine.perturbation(factor, estimate.size, residual_norm)
-        error = error + backward_error * moved * estimate.sensitivity
+        error = error + backward_error * (moved * estimate.sensitivity + _in_moments(factor, now))
     return error
+
+
+def _in_moments(factor: Factor, now: Iterate) -> Array:
+    """A scalar: how many backward errors of x the sums Qᴴr of reduced rows may cost."""
+    ulps = MOMENT_ULPS * now.estimate.rss**0.5 * now.estimate.sensitivity
+    return factor.problem.backend.where(ulps < MOST_MOMENT_ULPS, ulps, MOST_MOMENT_ULPS)
 
 
 def _magnified_share(factor: Factor) -> Array:

@@ -30,6 +30,9 @@ DOUBTFUL = 1e-2
 MOST_STEPS = 24
 #: The backward error of a running sum, in eps of its products.
 SUM_ULPS = 8
+#: On repeated rows the roundings of Qᴴr lean one way: up to 160 u·‖r‖ was measured. But such rows
+#: also leave x larger, so its relative error stays under that of a run of 4,096 terms, run·u/4.
+MOMENT_ULPS, MOST_MOMENT_ULPS = 256, 1024.0
 #: A triangle from float64 products has a smaller backward error than this.
 DOUBLE_BACKWARD_ERROR = 2.0**-36
 

@@ -12,6 +12,7 @@ from helpers import dummy_trap, quiet_fit
 import anysolve
 from anysolve.backends import base
 from anysolve.solvers import passes, precision, transposing
+from benchmarks.truth import conditioned
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.family("torch")
@@ -161,6 +162,21 @@ BEYOND_REACH = [
     replace(WIDE, scale=1e-22),
 ]
 both_settings = pytest.mark.parametrize("tf32", [False, True], ids=["ieee", "tf32"])
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("cond", [1, 100])
+def test_the_error_estimate_holds_on_long_runs_of_one_row(card, rng, cond, streamed):
+    """Their roundings all lean one way, and a large residual carries that into x."""
+    X = conditioned(rng, 64, 24, cond)[0].astype(np.float32)
+    y = (X @ rng.standard_normal((24, 30)) + 10 * rng.standard_normal((64, 30))).astype(np.float32)
+    exact = np.linalg.lstsq(X.astype(float), y.astype(float))[0]
+    X, y = (on_card(np.repeat(each, 2048, axis=0)) for each in (X, y))
+    stream = anysolve.Accumulator(intercept=False)
+    if streamed:
+        stream.update(X, y)
+    found = stream.fit() if streamed else anysolve.fit(X, y, intercept=False)
+    assert (distance(host(found.params), exact) <= 3 * host(found.error)).all()
 
 
 def recorded(card, tf32, call):
