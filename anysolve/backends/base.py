@@ -354,31 +354,30 @@ class Backend:
         least = 4 * p * q // (4 * q + p + 1)
         return min(max(1 << least.bit_length(), _GRADIENT_RUN), longest)
 
-    def _shared_run(self, run: int, rows: int, q: int, dtype: DType) -> int:
-        """Where all members take each run in one product, longer runs save launches."""
-        if q > 4 and run >= _SHORT_RUN:
-            return run
-        wanted = rows if is_double(self.eps(dtype)) else rows // _FEW_LAUNCHES
-        return min(max(wanted, _SHORT_RUN), _LONG_RUN // 2)
+    def _shared_run(self, run: int, members: int, rows: int, q: int, dtype: DType) -> int | None:
+        """The run that all members take in one product; None if they go one at a time."""
+        if q <= 4 or run < _SHORT_RUN:  # longer runs save launches
+            wanted = rows if is_double(self.eps(dtype)) else rows // _FEW_LAUNCHES
+            run = min(max(wanted, _SHORT_RUN), _LONG_RUN // 2)
+        return None if members == 1 or members < rows // run else run
 
     def gradient_rounding(self, members: int, rows: int, p: int, q: int, dtype: DType) -> float:
         """The rounding of an accelerator's p × q `cross`, over that of its shortest runs. It
         grows as the root of their length."""
         run = self._cross_run(p, q, dtype)
-        shared = self._shared_run(run, rows, q, dtype)
-        run = shared if members >= max(rows // shared, 2) else run
+        run = self._shared_run(run, members, rows, q, dtype) or run
         return float((min(run, rows) / _GRADIENT_RUN) ** 0.5)
 
     def _cross_members(self, a: Array, b: Array, run: int) -> Array:
         """GPU libraries copy an operand with two batch axes, so loop over the shorter of them."""
         rows, members = a.shape[1], max(a.shape[0], b.shape[0])
-        own_run, run = run, self._shared_run(run, rows, b.shape[2], a.dtype)
-        if members < rows // run:
+        shared = self._shared_run(run, members, rows, b.shape[2], a.dtype)
+        if shared is None:
             parts = [
                 (a[i % a.shape[0], None, ...], b[i % b.shape[0], None, ...]) for i in range(members)
             ]
-            return self.xp.concat([self.cross(*pair, own_run) for pair in parts], axis=0)
-        runs = [slice(low, min(low + run, rows)) for low in range(0, rows, run)]
+            return self.xp.concat([self.cross(*pair, run) for pair in parts], axis=0)
+        runs = [slice(low, min(low + shared, rows)) for low in range(0, rows, shared)]
         return reduce(add, (self.matmul(self.adjoint(a[:, r, :]), b[:, r, :]) for r in runs))
 
     def sum_runs(self, products: Array) -> Array:

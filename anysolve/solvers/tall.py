@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..backends import Array
+from ..backends import Array, Backend
 from . import coordinates, extended, pinv, rank_rule, refine, sums
 from .answer import Answer, Geometry, counts, null_rss, to_caller
 from .factor import Factor, Start
@@ -125,17 +125,17 @@ def relative_error(factor: Factor, now: Iterate, backward_error: float) -> Array
         error = error + tensor_core_bias(factor.problem.columns)
     if backward_error:
         residual_norm = estimate.rss**0.5
+        in_moments = MOMENT_ULPS * residual_norm * estimate.sensitivity  # from the sums Qᴴr
+        in_moments = _at_most(factor.problem.backend, in_moments, MOST_MOMENT_ULPS)
         if factor.problem.single_gain < math.inf:
             residual_norm = residual_norm * _magnified_share(factor)
         moved = refine.perturbation(factor, estimate.size, residual_norm)
-        error = error + backward_error * (moved * estimate.sensitivity + _in_moments(factor, now))
+        error = error + backward_error * (moved * estimate.sensitivity + in_moments)
     return error
 
 
-def _in_moments(factor: Factor, now: Iterate) -> Array:
-    """A scalar: how many backward errors of x the sums Qᴴr of reduced rows may cost."""
-    ulps = MOMENT_ULPS * now.estimate.rss**0.5 * now.estimate.sensitivity
-    return factor.problem.backend.where(ulps < MOST_MOMENT_ULPS, ulps, MOST_MOMENT_ULPS)
+def _at_most(backend: Backend, scalar: Array, limit: float) -> Array:
+    return backend.where(scalar < limit, scalar, limit)
 
 
 def _magnified_share(factor: Factor) -> Array:
@@ -150,9 +150,6 @@ def _magnified_share(factor: Factor) -> Array:
     shortest = xp.min(backend.where(lengths > 0, lengths, math.inf), axis=1, keepdims=True)
     uneven = backend.scalar(xp.max(uncentred, axis=1, keepdims=True) / shortest)
 
-    def at_most_one(share: Array) -> Array:
-        return backend.where(share < 1, share, 1.0)
-
     strong = problem.single_gain / factor.inverse_norm
     in_full = SUM_ULPS / factor.inverse_norm + DOUBLE_BACKWARD_ERROR / problem.backward_error
-    return at_most_one(strong * at_most_one(uneven * strong) + in_full)
+    return _at_most(backend, strong * _at_most(backend, uneven * strong, 1.0) + in_full, 1.0)
